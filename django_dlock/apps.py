@@ -1,0 +1,10 @@
+from django.apps import AppConfig
+from django.utils.translation import gettext_lazy as _
+
+
+class DlockConfig(AppConfig):
+    name = "django_dlock"
+    verbose_name = _("Distributed locks")
+
+    def ready(self) -> None:
+        from django_dlock import checks  # noqa: F401

@@ -1,0 +1,34 @@
+"""One view of the records that several members keep."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from django_dlock.backends.base import grouped
+from django_dlock.backends.rules import Record
+
+
+def merge(views: Iterable[dict[str, Record]], needed: int) -> dict[str, Record]:
+    """The holders and waiters that `needed` members know, by name."""
+    by_name: dict[str, list[Record]] = {}
+    for view in views:
+        for name, record in view.items():
+            by_name.setdefault(name, []).append(record)
+    return {name: _merge(records, needed) for name, records in by_name.items()}
+
+
+def _merge(records: list[Record], needed: int) -> Record:
+    moment = records[0].now  # Times are moved to this member's clock.
+    entries = [
+        replace(e, expires=e.expires + moment - r.now, since=e.since + moment - r.now)
+        for r in records
+        for e in r.entries
+    ]
+    merged = []
+    for copies in grouped(entries, lambda entry: entry.token).values():
+        holding = [entry for entry in copies if entry.holds]
+        if len(holding) >= needed:
+            merged.append(max(holding, key=lambda entry: (entry.state, entry.fence)))
+        elif len(copies) >= needed:
+            merged += [entry for entry in copies if not entry.holds][:1]
+    merged.sort(key=lambda entry: (not entry.holds, entry.since))
+    return Record(moment, max(record.fence for record in records), merged)

@@ -1,0 +1,174 @@
+"""`manage.py dlock`: list, revoke and release locks, and run a program under one."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError, CommandParser, no_translations
+
+from django_dlock import display
+from django_dlock.adapters.call import command_error
+from django_dlock.errors import LockError, LockLost
+from django_dlock.management.supervisor import supervise
+from django_dlock.policy.acquire import take
+from django_dlock.policy.holder import describe
+from django_dlock.policy.inspection import LockInfo, force_release, revoke, survey
+from django_dlock.policy.keys import literal_names
+from django_dlock.policy.terms import DEFAULT, check_terms
+from django_dlock.runtime.flows import run
+
+#: Exit statuses, from sysexits.h where it has one.
+EXIT_USAGE, EXIT_LOST, EXIT_MISCONFIGURED, EXIT_INTERRUPTED = 2, 70, 78, 130
+HEADINGS = ("NAME", "ALIAS", "MODE", "HELD", "LEFT", "WAITERS", "FENCE", "STATE", "HOLDER")
+#: A longer cell pushes its own row out, and not every row.
+WIDEST_COLUMN = 48
+
+
+class Subparser(CommandParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Keep the command as it is: argparse would drop a `--` of its own."""
+        if self.get_default("command") is None or "--" not in args:
+            return super().parse_known_args(args, namespace)
+        split = args.index("--")
+        options, unknown = super().parse_known_args(args[:split], namespace)
+        options.command = args[split + 1 :]
+        return options, unknown
+
+
+class Command(BaseCommand):
+    help = "List, revoke or release distributed locks, or run a program under one."
+    # One broken alias must not keep an operator from the others.
+    requires_system_checks = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True, parser_class=Subparser)
+
+        def action(name: str, summary: str, **more: Any) -> Subparser:
+            parser = actions.add_parser(name, help=summary, description=summary, **more)
+            parser.add_argument("--using", metavar="ALIAS", help="The DLOCK alias.")
+            for applied_by_django in ("--settings", "--pythonpath"):
+                parser.add_argument(applied_by_django, help=argparse.SUPPRESS)
+            return parser
+
+        listing = action("list", "Show the held locks.")
+        listing.add_argument("--json", action="store_true", help="Print JSON, with the queues.")
+
+        for name, summary in (
+            ("revoke", "Stop renewing a lock. It is free once its holder lets go or runs out."),
+            ("release", "Free a lock now, although its holder may still be working."),
+        ):
+            ending = action(name, summary)
+            ending.add_argument("name", metavar="NAME")
+            ending.add_argument("--fence", type=int, help="Only the holder with this fence.")
+
+        usage = "%(prog)s [options] NAME -- COMMAND..."
+        running = action("run", "Run a program while holding a lock.", usage=usage)
+        running.add_argument("name", metavar="NAME")
+        running.set_defaults(command=())
+        for flag, default, summary in (
+            ("--wait", DEFAULT, "The longest wait. 0 tries once, and inf waits for ever."),
+            ("--ttl", DEFAULT, "How long the lock outlasts a host that dies."),
+            ("--max-hold", None, "Be done by then. The program is ended up to ttl/4 before."),
+            ("--min-hold", 0, "Keep the name taken for this long, even if the program ends."),
+        ):
+            running.add_argument(flag, type=float, default=default, metavar="SECONDS", help=summary)
+        running.add_argument("--limit", type=int, default=1, help="How many may hold at once.")
+        running.add_argument("--shared", action="store_true", help="Hold as a reader.")
+
+    @no_translations
+    def handle(self, *args: Any, action: str, **options: Any) -> None:
+        try:
+            getattr(self, f"_{action}")(**options)
+        except ImproperlyConfigured as error:
+            raise CommandError(display.printable(error), returncode=EXIT_MISCONFIGURED) from error
+        except LockLost as error:
+            raise CommandError(error, returncode=EXIT_LOST) from error
+        except LockError as error:
+            raise command_error(error) from error
+        except KeyboardInterrupt:
+            raise SystemExit(EXIT_INTERRUPTED) from None
+
+    def _list(self, using: str | None, **options: Any) -> None:
+        locks, failures, _aliases = survey(using)
+        if options["json"]:
+            self.stdout.write(json.dumps([_as_json(info) for info in locks], indent=2))
+        elif locks:
+            self.stdout.write(_table(locks))
+        elif not failures:
+            self.stdout.write("No locks are held.")
+        self._report(failures)
+
+    def _revoke(self, **options: Any) -> None:
+        self._end(revoke, "Revoked {}. It is free once the holder lets go or runs out.", **options)
+
+    def _release(self, **options: Any) -> None:
+        self._end(force_release, "Released {}. The holder may work on until it notices.", **options)
+
+    def _end(
+        self,
+        operation: Callable[[LockInfo], bool],
+        done: str,
+        name: str,
+        using: str | None,
+        fence: int | None,
+        **_: Any,
+    ) -> None:
+        locks, failures, _aliases = survey(using, name)
+        locks = [info for info in locks if fence in (None, info.fence)]
+        if len(aliases := sorted({info.using for info in locks})) > 1:
+            raise CommandError(f"{name!r} is held on {aliases}. Choose one with --using.")
+        ended = False
+        for info in filter(operation, locks):
+            ended = True
+            self.stdout.write(display.printable(done.format(f"{name!r} from {info.holder}")))
+        self._report(failures)
+        if not ended:
+            raise CommandError(f"Nobody holds {name!r}{f' with fence {fence}' if fence else ''}.")
+
+    def _run(self, name: str, using: str | None, command: list[str], **options: Any) -> None:
+        if not command:
+            raise CommandError("Write: dlock run NAME -- COMMAND...", returncode=EXIT_USAGE)
+        if not hasattr(os, "fork"):
+            raise CommandError("dlock run needs a POSIX system.")
+        given = {k: options[k] for k in ("wait", "ttl", "max_hold", "min_hold", "limit", "shared")}
+        fixed = {"atomic": False, "on_busy": None, "on_lost": "raise", "methods": None}
+        try:
+            terms, names = check_terms(using or "default", **given, **fixed), literal_names(name)
+        except ValueError as error:
+            raise CommandError(error, returncode=EXIT_USAGE) from error
+        # Only the program is shown to operators, since its arguments may be secrets.
+        holder = describe("command", "dlock run", command[0])
+        with run(take(terms, names, holder)) as lease:
+            status = supervise(command, lease)
+        if status:
+            raise SystemExit(status)
+
+    def _report(self, failures: dict[str, Exception]) -> None:
+        """Print the errors, but for the last, which decides the exit status."""
+        if failures:
+            *others, last = failures.values()
+            for error in others:
+                self.stderr.write(display.printable(error))
+            raise last
+
+
+def _as_json(info: LockInfo) -> dict[str, Any]:
+    derived = {name: getattr(info, name) for name in ("waiters", *display.STATES)}
+    return {**asdict(info), **derived}
+
+
+def _table(locks: list[LockInfo]) -> str:
+    rows = [list(HEADINGS), *([display.printable(cell) for cell in _row(info)] for info in locks)]
+    widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(info: LockInfo) -> tuple[object, ...]:
+    times = display.duration(info.held_for), display.duration(info.remaining)
+    state = ", ".join(display.states(info).values()).lower() or "-"
+    mode = display.mode(info).lower()
+    return info.name, info.using, mode, *times, info.waiters, info.fence, state, info.holder

@@ -1,0 +1,54 @@
+"""The two tables. They are written with plain SQL; the models give them migrations."""
+
+from typing import Any, ClassVar
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+
+class Hidden(models.Manager[Any]):
+    """Keeps the rows out of dumpdata: a lock in a fixture would belong to nobody."""
+
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().none()
+
+
+class Lock(models.Model):
+    """A name that is held or waited for. It also carries the admin page and its permissions."""
+
+    digest = models.CharField(primary_key=True, max_length=64)
+    name = models.TextField()
+    version = models.SmallIntegerField()
+    owner = models.CharField(max_length=32)
+    fence = models.BigIntegerField()
+    expires = models.BigIntegerField()
+    entries = models.TextField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+        permissions = (("release_lock", "Can revoke or release lock"),)
+        verbose_name = _("lock")
+        verbose_name_plural = _("locks")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Claim(models.Model):
+    """The holder that may commit a guarded transaction."""
+
+    digest = models.CharField(primary_key=True, max_length=64)
+    token = models.CharField(max_length=32)
+    staked = models.BigIntegerField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.digest

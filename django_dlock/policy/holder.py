@@ -1,0 +1,54 @@
+"""Who holds a lock, as stored beside it for operators."""
+
+import functools
+import json
+import os
+import socket
+from dataclasses import dataclass
+
+LONGEST_DETAIL = 200
+
+_quote = json.JSONEncoder().encode
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    host: str
+    pid: int
+    #: "view", "task", "command" or "function". Once that has let go of a lock that stays
+    #: taken: "ticket" for a detached one, "finished" for the rest of min_hold.
+    kind: str
+    #: The dotted path of the view or function, or the name of the task or command.
+    source: str
+    #: The request's path, or the task's id.
+    detail: str
+
+    @classmethod
+    def parse(cls, description: str) -> "Holder":
+        return cls(*json.loads(description)[:5])
+
+    @property
+    def task_id(self) -> str:
+        """Also once it has finished, so that its own retry is not skipped as somebody else's."""
+        return self.detail if self.kind in ("task", "finished") else ""
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid} {self.source} {self.detail}".rstrip()
+
+
+def describe(kind: str, source: str, detail: str = "") -> str:
+    """One line of ASCII JSON."""
+    opening = _opening(os.getpid(), kind, source)
+    if not detail:
+        return opening + '""]'
+    return f"{opening}{_quote(detail if kind == 'task' else detail[:LONGEST_DETAIL])}]"
+
+
+def with_kind(description: str, kind: str) -> str:
+    host, pid, _, *rest = json.loads(description)
+    return json.dumps([host, pid, kind, *rest], separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _opening(pid: int, kind: str, source: str) -> str:
+    return f"[{_quote(socket.gethostname())},{pid},{_quote(kind)},{_quote(source)},"

@@ -1,0 +1,66 @@
+"""The process's clock, and state that a forked child does not share."""
+
+# A first connection imports this. A fork during that import would leave its lock held in the child.
+import encodings.idna  # noqa: F401
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: A monotonic clock. Linux's usual one stops while the machine sleeps; a store's does not.
+now: Callable[[], float] = (
+    functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    if hasattr(time, "CLOCK_BOOTTIME")
+    else time.monotonic
+)
+
+
+def per_process(factory: Callable[[], T]) -> Callable[[], T]:
+    """Return a getter for one lazily made instance per process.
+
+    It goes by pid because uWSGI forks without running Python's fork hooks. The parent's
+    instance stays referenced, so that the child never finalises the parent's connections.
+    """
+    instances: dict[int, T] = {}
+
+    def get() -> T:
+        try:
+            return instances[os.getpid()]
+        except KeyError:
+            return instances.setdefault(os.getpid(), factory())
+
+    return get
+
+
+def spawn(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"dlock-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+class Workers(ThreadPoolExecutor):
+    """Goes on working after the main thread has ended, when other threads may still hold locks."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(function, *args, **kwargs)
+        except RuntimeError:
+            future: Future[T] = Future()
+
+            def work() -> None:
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+            spawn("late", work)
+            return future
+
+
+def new_token() -> str:
+    return os.urandom(16).hex()
