@@ -1,0 +1,1 @@
+"""django_dlock beside its peers, on servers that the run starts itself."""

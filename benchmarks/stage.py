@@ -1,0 +1,75 @@
+"""The servers of a run, and a Django project that has an alias for each."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import django
+import pymysql
+from django.conf import settings
+from django.core.management import call_command
+
+from example_project.lab import MariaDB, Postgres, Proxy, Redis
+
+DELAY = 0.001
+
+
+@dataclass
+class Stage:
+    redis: list[Redis]
+    postgres: Postgres
+
+
+def _cache(url: str) -> dict[str, str]:
+    return {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": url}
+
+
+def _alias(backend: str, **options: Any) -> dict[str, Any]:
+    return {"BACKEND": f"django_dlock.backends.{backend}", "OPTIONS": options}
+
+
+@contextmanager
+def stage() -> Iterator[Stage]:
+    pymysql.install_as_MySQLdb()
+    with ExitStack() as stack:
+        start = stack.enter_context
+        redis = [start(Redis()) for _ in range(3)]
+        postgres, mariadb = start(Postgres()), start(MariaDB())
+        far_redis, far_postgres = start(Proxy(redis[0].port)), start(Proxy(postgres.port))
+        far_redis.delay(DELAY)
+        far_postgres.delay(DELAY)
+        far_url = f"redis://{redis[0].host}:{far_redis.port}"
+        sqlite = f"{start(tempfile.TemporaryDirectory())}/bench.sqlite3"
+        databases = {
+            "default": postgres.database("bench"),
+            "far": {**postgres.database("bench"), "PORT": far_postgres.port},
+            "mariadb": mariadb.database("bench"),
+            "sqlite": {"ENGINE": "django.db.backends.sqlite3", "NAME": sqlite},
+        }
+        members = {f"r{i}": _alias("redis.RedisBackend", url=r.url(2)) for i, r in enumerate(redis)}
+        settings.configure(
+            USE_TZ=True,
+            INSTALLED_APPS=["django_dlock", "db_mutex"],
+            DATABASES=databases,
+            CACHES={
+                "default": _cache(redis[0].url(0)),
+                "locks": _cache(redis[0].url(1)),
+                "far": _cache(f"{far_url}/0"),
+            },
+            DLOCK={
+                "default": _alias("redis.RedisBackend", cache="locks"),
+                "far_redis": _alias("redis.RedisBackend", url=f"{far_url}/1"),
+                "postgres": _alias("database.DatabaseBackend"),
+                "far_postgres": _alias("database.DatabaseBackend", database="far"),
+                "mariadb": _alias("database.DatabaseBackend", database="mariadb"),
+                "sqlite": _alias("database.DatabaseBackend", database="sqlite"),
+                "quorum": _alias("quorum.QuorumBackend", members=list(members)),
+                **members,
+            },
+        )
+        django.setup()
+        for alias in ("default", "mariadb"):
+            call_command("migrate", database=alias, verbosity=0)
+        yield Stage(redis, postgres)
