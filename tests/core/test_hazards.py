@@ -1,0 +1,282 @@
+"""Signals, forks, event loops and shutdown, each at its worst moment."""
+
+import asyncio
+import gc
+import io
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+
+import pytest
+import uvloop
+from django.core.management import call_command
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from django_dlock import Lease, LockLost, distributed_lock, held_locks
+from django_dlock.backends.database.mysql import MySQLSession
+from django_dlock.backends.database.rows import Row
+from django_dlock.backends.inbox import Listener, inbox
+from django_dlock.backends.pool import THREADS
+from django_dlock.backends.rules import FORMAT, HELD, WAITING, Bid, Entry, Record
+from django_dlock.policy import keeper
+from django_dlock.policy.conf import get_backend
+from django_dlock.runtime.waiting import Listen
+from example_project.lab import wait_until
+from tests.core.test_database import run_python
+from tests.support import stores
+from tests.support.children import environment, in_thread
+from tests.support.locks import hold, is_free, take_away, until_free, until_waiting
+
+
+def test_a_block_released_by_hand_does_not_free_the_block_around_it(memory_store):
+    lock = distributed_lock("a")
+    with lock:
+        with lock as inner:
+            inner.release()
+        with ExitStack() as stack:
+            stack.enter_context(lock).release()
+        assert not is_free("a")
+    assert is_free("a")
+
+
+def test_a_task_that_releases_by_hand_does_not_free_its_parents_lock(memory_store):
+    lock = distributed_lock("a", shared=True)
+
+    async def child():
+        async with lock as lease:
+            await lease.arelease()
+
+    async def parent():
+        async with lock:
+            await asyncio.create_task(child())
+            assert not is_free("a")
+
+    asyncio.run(parent())
+
+
+def test_an_interrupt_that_cuts_the_exit_short_leaves_no_renewal(memory_store, monkeypatch):
+    def interrupted(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(Lease, "__exit__", interrupted)
+        with distributed_lock("a", ttl=0.3):
+            pass
+    gc.collect()
+    until_free("a")
+
+
+def wait_until_an_alarm(pipe):
+    def alarm(*args):
+        raise TimeoutError("the user's own")
+
+    signal.signal(signal.SIGALRM, alarm)
+    with pytest.raises(TimeoutError, match="the user's own"):
+        distributed_lock("a", wait=30).acquire()
+
+
+def test_a_timeout_from_a_signal_handler_is_not_taken_for_the_servers(main_store, child):
+    with distributed_lock("a"):
+        waiter = child(wait_until_an_alarm)
+        until_waiting("a", 1)
+        os.kill(waiter.pid, signal.SIGALRM)
+        waiter.receive()
+        assert held_locks()[0].waiters == 0
+
+
+def test_sync_code_on_an_event_loop_does_not_wait_for_its_coroutines(sql_store):
+    async def main():
+        crowd = asyncio.gather(*(distributed_lock(f"n{n}").aacquire() for n in range(2 * THREADS)))
+        await asyncio.sleep(0)
+        with distributed_lock("a", wait=0):
+            pass
+        for lease in await crowd:
+            await lease.arelease()
+
+    asyncio.run(main())
+
+
+def test_uvloop_and_threads_share_connections(redis_store):
+    async def use():
+        async with distributed_lock("a"):
+            pass
+
+    for _ in range(20):
+        uvloop.run(use())
+        with pytest.raises(LockLost), distributed_lock("a"):
+            take_away("a")  # A call that had to be sent again could not tell.
+    assert get_backend("default").server("a").pool.resends == 0
+
+
+def fork_while_locking(pipe):
+    done = threading.Event()
+
+    def use():
+        while not done.is_set():
+            get_backend("default").close()
+            assert is_free("a")
+
+    user = in_thread(use)
+    for _ in range(30):
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+    done.set()
+    user.result(30)
+
+
+def test_a_fork_does_not_disturb_other_threads_on_sqlite(servers, use_store, child):
+    use_store(stores.make_store("sqlite", servers))
+    child(fork_while_locking).receive()
+
+
+AFTER_THE_MAIN_THREAD = """
+import asyncio, threading, django
+django.setup()
+from django_dlock import distributed_lock
+
+async def late():
+    async with distributed_lock("a"):
+        print("held")
+
+distributed_lock("a").acquire().release()
+threading.Thread(target=lambda: (threading.main_thread().join(), asyncio.run(late()))).start()
+"""
+
+
+@pytest.mark.parametrize("kind", ["postgres", "quorum"])
+def test_locks_work_after_the_main_thread_has_ended(kind, servers, use_store):
+    use_store(stores.make_store(kind, servers))
+    assert run_python(["-c", AFTER_THE_MAIN_THREAD], environment()) == "held\n"
+
+
+def hold_after_a_failed_start(pipe):
+    real = keeper.spawn
+
+    def fail(*args):
+        keeper.spawn = real
+        raise RuntimeError("can't start new thread")
+
+    keeper.spawn = fail
+    with pytest.raises(RuntimeError):
+        is_free("a")
+    with distributed_lock("a", ttl=1) as lease:
+        first = lease.holds[0].deadline
+        wait_until(lambda: lease.holds[0].deadline > first, "a renewal", 5)
+
+
+def test_a_keeper_that_could_not_start_is_started_by_the_next_lock(child):
+    child(hold_after_a_failed_start).receive()
+
+
+def test_a_waiter_that_arrives_before_mysql_draws_the_fence_leaves_it_one(
+    servers, use_store, child, monkeypatch
+):
+    use_store(stores.make_store("mariadb", servers))
+    with distributed_lock("a") as earlier:
+        pass
+    execute = MySQLSession.execute
+
+    def with_a_rival(session, statement, values):
+        if statement == "draw":
+            child(hold, "a", {})
+            until_waiting("a", 1)
+        return execute(session, statement, values)
+
+    monkeypatch.setattr(MySQLSession, "execute", with_a_rival)
+    with distributed_lock("a") as lease:
+        assert held_locks()[0].fence == lease.fence > earlier.fence
+
+
+@seed(1)
+@settings(max_examples=400, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([True, True, False]), st.sampled_from([1, 1, 2])), min_size=1
+    ),
+    st.integers(0, 12),
+    st.sampled_from(["wait", "give up", "release"]),
+)
+def test_an_excerpt_of_a_row_decides_as_the_whole_row_does(line, place, action):
+    bids = [Bid(f"{n}", f"{n:032x}", 5, "[]", False, limit) for n, (_, limit) in enumerate(line)]
+    entries = [
+        Entry.of(bid, WAITING if n else HELD, 10**7 if alive else 50, n + 1)
+        for n, (bid, (alive, _)) in enumerate(zip(bids, line, strict=True))
+    ]
+    row = Row(FORMAT, "", 1, 10**7, "".join(map(str, entries)), 100)
+    bid = bids[place % len(bids)]
+    bid.since, bid.queue = place % len(bids) + 1, action == "wait"
+    rule = Record.release if action == "release" else Record.acquire
+
+    def outcome(record):
+        answer = rule(record, bid)
+        written = row._replace(entries="".join(map(str, record.entries))).record()
+        return isinstance(answer, tuple) or answer, written.entries, record.offers
+
+    assert outcome(row.excerpt(bid)[1]) == outcome(row.record())
+
+
+def test_a_crowd_of_readers_is_renewed_together(store):
+    readers = [distributed_lock("a", shared=True, ttl=4).acquire() for _ in range(30)]
+    first = max(reader.holds[0].deadline for reader in readers)
+    wait_until(lambda: min(reader.holds[0].deadline for reader in readers) > first, "a renewal", 4)
+    for reader in readers:
+        reader.release()
+
+
+@pytest.mark.parametrize("keys", [{1: "b", 2: "a"}.values, lambda: iter("ba"), lambda: {"b", "a"}])
+def test_any_collection_of_keys_means_each_of_them(memory_store, keys):
+    with distributed_lock(keys()) as lease:
+        assert lease.names == ("a", "b")
+
+
+def test_a_lock_above_contextmanager_is_refused_and_below_it_lasts_for_the_block(memory_store):
+    def steps():
+        yield
+
+    async def async_steps():
+        yield
+
+    lock = distributed_lock("a")
+    for manager in (contextmanager(steps), asynccontextmanager(async_steps)):
+        with pytest.raises(TypeError, match="below @contextmanager"):
+            lock(manager)()
+    with contextmanager(lock(steps))():
+        assert not is_free("a")
+    assert is_free("a")
+
+
+def test_min_hold_outlasts_a_dead_holder_and_does_not_pass_for_its_ttl(main_store, child):
+    holder = child(hold, "a", {"ttl": 5, "min_hold": 100})
+    holder.receive()
+    holder.kill()
+    [info] = held_locks()
+    assert (info.ttl, info.remaining > 50) == (5, True)
+
+
+def threads_after_the_checks(pipe):
+    call_command("check", verbosity=0, stdout=io.StringIO())
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("dlock")]
+
+
+def test_the_system_checks_start_no_thread(main_store, child):
+    assert child(threads_after_the_checks).receive() == []
+
+
+def test_a_listener_that_starts_late_wakes_those_who_may_have_missed_a_message():
+    def subscribe(address):
+        while True:
+            yield ()
+            time.sleep(0.01)
+
+    bid, listener = Bid("a", "t"), Listener(subscribe)
+    inbox().bids[bid.token] = bid
+    try:
+        listener.listening()
+        assert Listen(bid, 20).run()
+    finally:
+        del inbox().bids[bid.token]
+        listener.close()

@@ -1,0 +1,36 @@
+"""A few cells of the comparison: each hole, beside a lock that closes it."""
+
+import pytest
+
+from example_project import lab
+
+SMALL = "--compare --stock 20 --workers 2 --database sqlite"
+
+
+@pytest.mark.parametrize(
+    ("condition", "broken", "sound"),
+    [
+        ("calm", "process", "database"),
+        ("frozen", "token", "redis"),
+        ("clock", "getset", "redis"),
+        ("failover", "redis", "acknowledged"),
+        ("wiped", "database", "database-atomic"),
+    ],
+)
+def test_one_lock_oversells_where_the_next_does_not(flash_sale, start, condition, broken, sound):
+    start(lab.Redis)  # Skips the test without it.
+    _, [first, second] = flash_sale(f"{SMALL} --conditions {condition} --rungs {broken} {sound}")
+    assert first["oversold"] > 0
+    assert second["sold"] == 20
+
+
+def test_without_redis_the_other_rungs_run_and_a_crash_stalls_the_naive_row(flash_sale):
+    printed, outcomes = flash_sale(
+        f"{SMALL} --conditions killed --rungs row setnx database",
+        DLOCK_REDIS_SERVER="no-such-server",
+    )
+    assert "apt install redis-server" in printed
+    assert [(each["rung"], each["sold"], each["stalled"]) for each in outcomes] == [
+        ("row", 0, True),
+        ("database", 20, False),
+    ]

@@ -1,0 +1,24 @@
+import pytest
+
+from django_dlock.backends.redis import primary
+from tests.failover.quorums import Trio
+from tests.support.stores import Store
+
+
+@pytest.fixture
+def use(use_store):
+    """Set DLOCK: `use(default=..., other=...)`."""
+    return lambda caches=None, databases=None, **dlock: use_store(
+        Store("failover", dlock, caches or {}, databases or {})
+    )
+
+
+@pytest.fixture
+def no_surveys(monkeypatch):
+    """Once a server has been surveyed, only a missing acknowledgement shows what has changed."""
+    monkeypatch.setattr(primary, "SURVEY_INTERVAL", 3600)
+
+
+@pytest.fixture
+def trio(stack, use):
+    return Trio(stack, use)

@@ -1,0 +1,145 @@
+"""A primary and a replica under three Sentinels, configured through django-redis."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from redis import ResponseError
+
+from django_dlock import LockUnavailable, distributed_lock, held_locks
+from django_dlock.policy.conf import REDIS
+from example_project.lab import SentinelGroup, wait_until
+from tests.failover.looking import holders, take_and_release, token, until_renewed
+from tests.faults.operations import ask, force_failover, is_primary
+from tests.support.children import in_thread
+from tests.support.locks import is_free, until_waiting
+from tests.support.stores import sentinel_cache
+
+DB = 1
+
+
+def hurry(sentinel, period):
+    with suppress(ResponseError):  # Before Redis 7 the test only takes longer.
+        ask(sentinel, "SENTINEL", "DEBUG", period, 100)
+
+
+class QuickGroup(SentinelGroup):
+    def _assemble(self):
+        super()._assemble()
+        for sentinel in self.sentinels:
+            hurry(sentinel, "PUBLISH-PERIOD")
+
+
+@pytest.fixture
+def deploy(stack, use):
+    def deploy(**options):
+        group = stack.enter_context(QuickGroup(**options))
+        cache = sentinel_cache(group)
+        cache["OPTIONS"]["PASSWORD"] = group.password
+        use({"locks": cache}, default={"BACKEND": REDIS, "OPTIONS": {"cache": "locks"}})
+        return group
+
+    return deploy
+
+
+@pytest.fixture
+def group(deploy):
+    """It fails over only when told to."""
+    return deploy(down_after=60)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_holders_and_waiters_carry_on_when_the_primary_fails(deploy, fault):
+    group = deploy(down_after=1, password="secret")
+    old = group.primary
+
+    async def wait_on_a_loop():
+        async with distributed_lock("a", wait=60) as lease:
+            return lease.fence
+
+    with distributed_lock("a", ttl=15) as lease:
+        waiters = [in_thread(lambda: take_and_release("a", wait=60))]
+        waiters.append(in_thread(asyncio.run, wait_on_a_loop()))
+        until_waiting("a", 2)
+        getattr(old, fault)()
+        new = group.wait_for_new_primary(old)
+        until_renewed(lease, times=1)
+        assert holders(new, "a", DB) == [token(lease)]
+        assert not any(waiter.done() for waiter in waiters)
+    assert min(waiter.result(60) for waiter in waiters) > lease.fence
+
+
+@pytest.mark.usefixtures("no_surveys")
+@pytest.mark.parametrize("first_call", ["acquire", "renew", "release"])
+def test_each_call_passes_from_a_demoted_primary_to_the_new_one(group, first_call):
+    old = group.primary
+    lease = distributed_lock("held", ttl=4.5 if first_call == "renew" else 60).acquire()
+    new = force_failover(group)
+    assert is_primary(old)
+    if first_call == "acquire":
+        with distributed_lock("a", wait=0) as other:
+            assert holders(new, "a", DB) == [token(other)]
+    elif first_call == "renew":
+        until_renewed(lease)
+    lease.release()
+    assert holders(new, "held", DB) == []
+
+
+def test_a_demoted_primary_grants_nothing_though_a_sentinel_still_names_it(group):
+    old, stale = group.primary, group.sentinels[0]
+    stale.kill()
+    new = force_failover(group)
+    # Back with its old configuration and deaf to the others, as across a partition.
+    for node in group.nodes:
+        ask(node, "ACL", "SETUSER", "default", "-subscribe", "-publish")
+    config = stale.directory / "redis.conf"  # Sentinels also tell each other directly.
+    kept = [line for line in config.read_text().splitlines() if not line.startswith("user ")]
+    config.write_text("\n".join([*kept, "user default on nopass ~* &* +@all -publish", ""]))
+    stale.start()
+    assert int(stale.info("sentinel")["master0"]["address"].rpartition(":")[2]) == old.port
+    with distributed_lock("a", wait=0) as lease:
+        assert (holders(old, "a", DB), holders(new, "a", DB)) == ([], [token(lease)])
+
+
+def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(deploy):
+    group = deploy(replicas=2, down_after=60)
+    chosen, laggard = group.replicas
+    leader = group.sentinels[0]
+    ask(leader, "SENTINEL", "SET", group.service, "failover-timeout", 60_000)
+    ask(laggard, "CONFIG", "SET", "replica-priority", 0)
+    ask(laggard, "ACL", "SETUSER", "default", "-slaveof", "-replicaof")
+
+    def priorities():
+        with leader.client() as client:
+            return [each["slave-priority"] for each in client.sentinel_slaves(group.service)]
+
+    hurry(leader, "INFO-PERIOD")
+    wait_until(lambda: 0 in priorities(), "the Sentinel to see the priority")
+    assert force_failover(group) is chosen
+    with distributed_lock("a", wait=0) as lease, leader.client() as client:
+        assert holders(chosen, "a", DB) == [token(lease)]
+        assert "failover_in_progress" in client.sentinel_master(group.service)["flags"]
+
+
+def test_locking_goes_on_without_the_replica_and_one_sentinel(group):
+    with distributed_lock("a"):
+        group.sentinels[0].freeze()
+        group.replicas[0].kill()
+        assert not is_free("a")
+        assert is_free("b")
+        assert [info.name for info in held_locks("default")] == ["a"]
+
+
+def test_a_primary_cut_off_from_its_replica_and_most_sentinels_grants_nothing(group):
+    take_and_release("a")
+    for server in (*group.replicas, *group.sentinels[:2]):
+        server.kill()
+    with pytest.raises(LockUnavailable, match="most Sentinels do not answer"):
+        take_and_release("a")
+
+
+def test_with_no_sentinel_there_is_no_primary_to_ask(group):
+    for sentinel in group.sentinels:
+        sentinel.kill()
+    with pytest.raises(LockUnavailable, match="no Sentinel names a primary for 'locks'"):
+        take_and_release("a")

@@ -1,0 +1,32 @@
+"""A lock with deliberate flaws, to show that the checker finds them."""
+
+from django_dlock.backends.redis import RedisBackend
+from django_dlock.backends.rules import Refusal
+from tests.faults.topologies import Single
+
+
+class BrokenBackend(RedisBackend):
+    def acquire(self, bid, *args):
+        if bid.name.startswith("long:"):
+            bid.ttl *= 1000  # Seconds taken for milliseconds.
+        answer = yield from super().acquire(bid, *args)
+        # A refusal taken for a grant, with a fence to match.
+        return 1 if isinstance(answer, Refusal) and bid.name.startswith("brief:") else answer
+
+    def release(self, bid):
+        yield from super().release(bid)
+        return True
+
+    def renew(self, bids):
+        yield from ()
+        return [True] * len(bids)
+
+
+class Broken(Single):
+    """Its clients also leave out the guard of atomic=True."""
+
+    guarding = False
+
+    def start(self):
+        super().start()
+        self.dlock["default"]["BACKEND"] = f"{__name__}.BrokenBackend"

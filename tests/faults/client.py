@@ -1,0 +1,129 @@
+"""A process that increments tallies under locks until it is killed."""
+
+import asyncio
+import itertools
+import logging
+import os
+import random
+import socket
+import threading
+import time
+import traceback
+from contextlib import contextmanager
+from time import monotonic
+
+from django.db import connection, transaction
+
+from django_dlock import LockBusy, LockLost, LockUnavailable, distributed_lock
+from tests.faults.checker import TTL, is_guarded
+from tests.faults.history import Journal
+
+#: Held for a moment, so that faults meet grants, hand-offs and releases.
+BRIEF = ["brief:1:atomic", "brief:2:atomic", "brief:3:atomic", "brief:4"]
+#: Held for up to more than a ttl, so that faults meet holders and renewals.
+LONG = ["long:1:atomic", "long:2"]
+
+
+def work(pipe, number, seed, directory, routes, grants, guarding):
+    """Messages are offsets for this process's wall clock."""
+    _prepare(routes)
+    for names in (BRIEF, LONG):
+        worker = Worker(number, directory / f"{os.getpid()}-{names[0]}", grants, guarding)
+        chance = random.Random(f"{seed} {names}")
+        threading.Thread(target=worker.run, args=(names, chance), daemon=True).start()
+    true_time, true_time_ns = time.time, time.time_ns
+    while True:
+        offset = pipe.recv()
+        time.time = lambda offset=offset: true_time() + offset
+        time.time_ns = lambda offset=offset: true_time_ns() + offset * 10**9
+
+
+def probe(pipe, number, seed, directory, routes, grants, guarding):
+    """Try each name once, and then use the store as any project would, which sweeps it."""
+    _prepare(routes)
+    worker = Worker(number, directory / "probe", grants, guarding)
+    for name in BRIEF + LONG:
+        worker.increment(name, wait=0, pause=0)
+    pipe.send("probed")
+    while not pipe.poll(0.5):
+        worker.increment("probe", wait=0, pause=0)
+
+
+def _prepare(routes):
+    logging.disable(logging.WARNING)
+    # Sentinels and Cluster nodes name their own ports, which still have to lead to our proxies.
+    resolve = socket.getaddrinfo
+    socket.getaddrinfo = lambda host, port, *a, **k: resolve(host, routes.get(port, port), *a, **k)
+
+
+class Worker:
+    def __init__(self, number, path, grants, guarding):
+        self._number = number
+        self._journal = Journal(path)
+        self._grants = grants
+        self._guarding = guarding
+
+    def run(self, names, chance):
+        failed_at = dict.fromkeys(names, 0)
+        for count in itertools.count():
+            # Otherwise every client would soon be waiting for the one name that a fault holds up.
+            name = chance.choice([n for n in names if failed_at[n] < monotonic() - 1] or names)
+            if chance.random() < 0.05:  # Only a sweep removes what a dead holder leaves here.
+                name = f"once:{os.getpid()}:{names[0]}:{count}"
+            pause = chance.uniform(0, 1.5 * TTL) if names is LONG else 0
+            wait = chance.choice((0, 1, 5) if names is LONG else (0, 0.1, 0.2, 0.3))
+            if not self.increment(name, wait, pause, on_loop=chance.random() < 0.05):
+                failed_at[name] = monotonic() if wait else 0
+                time.sleep(0.01)
+
+    def increment(self, name, wait, pause, on_loop=False):
+        note = self._journal.note
+        note(client=self._number, name=name, asked=monotonic())
+        outcome = "held"
+        try:
+            with self._locked(name, wait, on_loop) as lease, self._watching(lease):
+                self._grants.value += 1
+                _read_and_write(name, pause)
+        except LockBusy:
+            outcome = "busy"
+        except LockUnavailable:
+            outcome = "unavailable"
+        except LockLost:
+            outcome = "lost"
+        except Exception:
+            note(crash=traceback.format_exc())
+        note(outcome=outcome, ended=monotonic())
+        return outcome == "held"
+
+    @contextmanager
+    def _locked(self, name, wait, on_loop):
+        if is_guarded(name) and self._guarding:
+            with distributed_lock(name, ttl=TTL, wait=wait, atomic=True) as lease:
+                yield lease
+        else:
+            lock = distributed_lock(name, ttl=TTL, wait=wait)
+            with asyncio.run(lock.aacquire()) if on_loop else lock as lease, transaction.atomic():
+                yield lease
+
+    @contextmanager
+    def _watching(self, lease):
+        """The clock is read before the lease, so a freeze in between never overstates it."""
+        began = monotonic()
+        remaining = lease.remaining
+        promised = began + remaining if remaining else 0
+        self._journal.note(fence=lease.fence, valid_from=monotonic(), valid_until=promised)
+        try:
+            yield
+        finally:
+            ended = monotonic()
+            self._journal.note(valid_until=min(ended, promised) if lease.lost else ended)
+
+
+def _read_and_write(name, pause):
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT total FROM tally WHERE name = %s", [name])
+        [total] = cursor.fetchone() or [0]
+        time.sleep(pause)
+        cursor.execute(
+            "UPDATE tally SET total = %s, commits = commits + 1 WHERE name = %s", [total + 1, name]
+        )

@@ -1,0 +1,71 @@
+"""The client processes as the run sees them, and what can befall one."""
+
+from django.conf import settings
+
+from tests.faults import client
+from tests.support.children import Child, Value
+
+
+class Client:
+    """One place in the run. A process that is killed has a successor with the same proxies."""
+
+    def __init__(self, number, topology, ledger, directory):
+        self.number = number
+        self.grants = Value("q", 0, lock=False)  # A killed process would never free a mutex.
+        self._links = {}
+        topology.connect(self._links)
+        routes = {port: proxy.port for port, proxy in self._links.items()}
+        databases = {"default": ledger}
+        if topology.rows:
+            databases["locks"] = {**topology.rows, "PORT": routes[topology.rows["PORT"]]}
+        self._arguments = directory, routes, self.grants, topology.guarding
+        self._settings = {
+            "DLOCK": topology.dlock,
+            "DATABASES": databases,
+            "CACHES": {**settings.CACHES, **topology.caches},
+        }
+        self.process = None
+
+    def start(self, seed, role=client.work):
+        self.process = Child(role, self.number, seed, *self._arguments, **self._settings)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+
+    def faults(self, chance):
+        links = list(self._links.values())
+        links = chance.sample(links, chance.choice((1, len(links))))
+        seed, delay = chance.random(), chance.uniform(0.005, 0.3)
+        offset = chance.choice((-1, 1)) * chance.choice((10, 600, 200_000))
+        return {
+            "client killed": lambda: self._crash(seed),
+            "client frozen": self._freeze,
+            "clock skewed": lambda: self._skew(offset),
+            "connection cut": lambda: _harm(links, "cut"),
+            "connection silent": lambda: _harm(links, "blackhole"),
+            "connection delayed": lambda: _harm(links, "delay", delay),
+            "replies dropped": lambda: _harm(links, "drop_replies"),
+        }
+
+    def _crash(self, seed):
+        self.kill()
+        yield
+        self.start(seed)
+
+    def _freeze(self):
+        self.process.freeze()
+        yield
+        self.process.thaw()
+
+    def _skew(self, offset):
+        self.process.send(offset)  # It stays until the next skew or kill.
+        yield
+
+
+def _harm(links, how, *args):
+    for link in links:
+        getattr(link, how)(*args)
+    yield
+    for link in links:
+        link.heal()

@@ -1,0 +1,5 @@
+from tests.views.sale import UnderARealServer
+
+
+class TestUnderGunicorn(UnderARealServer):
+    server = "gunicorn"
