@@ -139,13 +139,19 @@ def test_a_release_that_a_member_missed_reaches_it_when_it_is_back(trio):
     trio.until_holders("a", [], [], [])
 
 
-def test_a_member_that_may_yet_get_a_release_does_not_vote_for_that_bid_again(trio):
-    backend = get_backend("default")
+def test_a_member_that_may_yet_get_a_release_does_not_vote_for_that_bid_again(trio, monkeypatch):
+    first, unanswered = trio.members[0].backend, threading.Event()
+
+    def release_unanswered(bid):
+        monkeypatch.undo()
+        unanswered.set()
+        raise LockUnavailable("No answer.")
+
+    wait_until(lambda: not trio.members[0].backlog, "earlier releases to end")
+    monkeypatch.setattr(first, "release", release_unanswered)
     with distributed_lock("a", using="two"), distributed_lock("a", using="three") as blocker:
         waiter = in_thread(lambda: distributed_lock("a", wait=60).acquire())
-        [bid] = wait_until(lambda: [b for b in list(backend.bids.values()) if b.since], "a refusal")
-        bid.notes.tracks[trio.members[0]].owe_release()
-        wait_until(lambda: not trio.members[0].backlog, "its questions to end")
+        assert unanswered.wait(30), "The lone grant was not undone."
         blocker.release()
         with pytest.raises(TimeoutError):
             waiter.result(1.5)
