@@ -108,7 +108,7 @@ def test_uvloop_and_threads_share_connections(redis_store):
         uvloop.run(use())
         with pytest.raises(LockLost), distributed_lock("a"):
             take_away("a")  # A call that had to be sent again could not tell.
-    assert get_backend("default").server("a").pool.resends == 0
+    assert get_backend("default")._primary.pool.resends == 0
 
 
 def fork_while_locking(pipe):

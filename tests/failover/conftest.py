@@ -1,6 +1,6 @@
 import pytest
 
-from django_dlock.backends.redis import primary
+from django_dlock.backends.redis import server
 from tests.failover.quorums import Trio
 from tests.support.stores import Store
 
@@ -16,7 +16,7 @@ def use(use_store):
 @pytest.fixture
 def no_surveys(monkeypatch):
     """Once a server has been surveyed, only a missing acknowledgement shows what has changed."""
-    monkeypatch.setattr(primary, "SURVEY_INTERVAL", 3600)
+    monkeypatch.setattr(server, "SURVEY_INTERVAL", 3600)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.flows import run
 from example_project.lab import Cluster, Redis, wait_until
 from tests.failover.looking import holders, take_and_release, token, until_renewed
-from tests.faults.operations import Migration, ask, until_promoted
+from tests.faults.operations import Migration, ask, disconnect_replicas, until_promoted
 from tests.faults.topologies import count_keys, key_of
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
@@ -141,6 +141,30 @@ def test_a_grant_that_the_shards_replica_lacks_is_unavailable_and_undone(cluster
         take_and_release("a")
     assert holders(primary, "a") == []
     assert is_free(other)
+
+
+def test_a_shard_that_is_back_empty_before_its_failover_gives_two_holders(cluster, stack):
+    primary = shard_of(cluster, "a")
+    [replica] = cluster.replicas_of(primary)
+    ask(replica, "CONFIG", "SET", "cluster-replica-no-failover", "yes")
+    stack.callback(ask, replica, "CONFIG", "SET", "cluster-replica-no-failover", "no")
+    first = distributed_lock("a", ttl=600).acquire()
+    primary.kill()
+    cluster.start()
+    assert is_free("a")
+    assert not first.lost
+
+
+def test_promoting_a_shards_disconnected_replica_gives_two_holders(cluster):
+    old = shard_of(cluster, "a")
+    [new] = cluster.replicas_of(old)
+    disconnect_replicas(old)
+    first = distributed_lock("a", ttl=600).acquire()
+    old.kill()
+    until_promoted(new)
+    cluster.start()
+    assert is_free("a")
+    assert not first.lost
 
 
 def test_a_server_that_is_no_cluster_or_has_no_slots_is_unavailable(use, stack):

@@ -7,10 +7,12 @@ import pytest
 from redis import ResponseError
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
-from django_dlock.policy.conf import REDIS
+from django_dlock.backends.redis.sentinels import Sentinels
+from django_dlock.policy.conf import REDIS, get_backend
+from django_dlock.runtime.flows import run
 from example_project.lab import SentinelGroup, wait_until
 from tests.failover.looking import holders, take_and_release, token, until_renewed
-from tests.faults.operations import ask, force_failover, is_primary
+from tests.faults.operations import ask, disconnect_replicas, force_failover, is_primary
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_waiting
 from tests.support.stores import sentinel_cache
@@ -101,6 +103,31 @@ def test_a_demoted_primary_grants_nothing_though_a_sentinel_still_names_it(group
         assert (holders(old, "a", DB), holders(new, "a", DB)) == ([], [token(lease)])
 
 
+@pytest.mark.usefixtures("no_surveys")
+@pytest.mark.parametrize("call", ["acquire", "renew"])
+def test_a_connection_opened_on_old_news_does_not_count(group, monkeypatch, call):
+    old, backend, latest = group.primary, get_backend("default"), Sentinels.primary
+    ask(old, "ACL", "SETUSER", "default", "-slaveof", "-replicaof")
+    ask(old, "CONFIG", "REWRITE")
+    force_failover(group)
+    old.kill()
+    old.start()  # Empty, and a primary for all that it knows. The new one has no replica.
+
+    def from_before_the_failover(sentinels):
+        """What a thread has in hand that was paused between asking and connecting."""
+        monkeypatch.setattr(Sentinels, "primary", latest)
+        return (old.host, old.port), ""
+
+    with distributed_lock("a") as lease:
+        monkeypatch.setattr(Sentinels, "primary", from_before_the_failover)
+        backend.close()
+        if call == "acquire":
+            assert not is_free("a")
+        else:
+            assert run(backend.renew([lease.holds[0].bid])) == [True]
+        assert "cmdstat_evalsha" in old.info("commandstats")
+
+
 def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(deploy):
     group = deploy(replicas=2, down_after=60)
     chosen, laggard = group.replicas
@@ -119,6 +146,31 @@ def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(depl
     with distributed_lock("a", wait=0) as lease, leader.client() as client:
         assert holders(chosen, "a", DB) == [token(lease)]
         assert "failover_in_progress" in client.sentinel_master(group.service)["flags"]
+
+
+def test_a_grant_that_a_hung_replica_lacks_is_unavailable_and_undone(group):
+    group.replicas[0].freeze()
+    with pytest.raises(LockUnavailable, match="1 replicas had to acknowledge"):
+        take_and_release("a")
+    assert holders(group.primary, "a", DB) == []
+
+
+def test_a_primary_that_is_back_empty_before_the_sentinels_act_gives_two_holders(group):
+    primary, first = group.primary, distributed_lock("a").acquire()
+    primary.kill()
+    primary.start()
+    assert is_free("a")
+    assert not first.lost
+
+
+def test_electing_a_replica_that_was_disconnected_gives_two_holders(group):
+    old = group.primary
+    disconnect_replicas(old)
+    first = distributed_lock("a", ttl=600).acquire()
+    force_failover(group)
+    old.kill()
+    assert is_free("a")
+    assert not first.lost
 
 
 def test_locking_goes_on_without_the_replica_and_one_sentinel(group):

@@ -25,6 +25,12 @@ def follow(replica, port):
     wait_until(replica.is_in_sync, f"{replica} to copy its primary")
 
 
+def disconnect_replicas(primary):
+    """They stay disconnected until it is given `+@all` again."""
+    ask(primary, "ACL", "SETUSER", "default", "-psync", "-sync")
+    ask(primary, "CLIENT", "KILL", "TYPE", "replica")
+
+
 def until_promoted(replica):
     wait_until(lambda: is_primary(replica), f"{replica} to take over")
 

@@ -100,7 +100,7 @@ class RedisBackend(Backend):
             self._seats.append(None)
 
     def server(self, name: str) -> Server:
-        return self._cluster.server(self._place(name)[0]) if self._cluster else self._primary
+        return self._cluster.server(self._place(name)[0]) if self._cluster else self._primary.server
 
     def rings(self) -> bool:
         return self._listener.listening()
@@ -172,8 +172,7 @@ class RedisBackend(Backend):
     def check(self) -> Flow[None]:
         yield from self.read()
         for primary in self._primaries():
-            yield from primary.survey()
-            primary.refuse_eviction()
+            (yield from primary.survey()).refuse_eviction()
 
     def tend(self) -> None:
         for primary in self._primaries():

@@ -16,6 +16,7 @@ from hiredis import ProtocolError, Reader, ReplyError
 from redis.connection import AbstractConnection
 
 from django_dlock.backends.pool import Connection
+from django_dlock.backends.redis.server import RedisServer
 from django_dlock.runtime.flows import Flow, Step, settle
 
 #: Errors that a new connection may cure: it looks the primary up and loads the script again.
@@ -25,6 +26,8 @@ DRAIN_TIMEOUT = 0.25
 
 class Channel(Connection, Step):
     """Also the step that reads the replies to the last `request`. Errors come back as values."""
+
+    server: RedisServer
 
     def __init__(self, connection: AbstractConnection) -> None:
         connection.connect()  # type: ignore[no-untyped-call]

@@ -42,7 +42,8 @@ class Cluster:
         self.primaries: dict[tuple[str, int], Primary] = {}
 
     def server(self, key: bytes) -> Server:
-        return self._routes.get(key, UNMAPPED)
+        primary = self._routes.get(key)
+        return primary.server if primary else UNMAPPED
 
     def locate(self, key: bytes) -> Flow[Primary]:
         return self._routes.get(key) or (yield Blocking(self._executor, self._look_up, key))
