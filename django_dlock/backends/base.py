@@ -62,6 +62,8 @@ class Backend(ABC):
 
     #: The names of the backend's OPTIONS, with the types that each accepts.
     option_types: ClassVar[Mapping[str, tuple[type, ...]]] = {}
+    #: For how long a waiter rides out a store that has stopped answering.
+    outage = 10.0
 
     def __init__(self, alias: Alias) -> None:
         self.alias = alias

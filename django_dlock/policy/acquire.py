@@ -22,8 +22,6 @@ from django_dlock.signals import announce, lock_acquired, lock_busy, logger
 
 #: A waiter repeats its bid this often, well within the time for which the store keeps its place.
 HEARTBEAT = 0.8
-#: How long a waiter rides out a store that has stopped answering, as in a failover.
-OUTAGE = 10.0
 OUTAGE_PAUSE = 0.1
 
 #: So many of a process's waiters for one name stand in the store's queue. The others wait here,
@@ -145,7 +143,7 @@ def _wait_in_line(
             else:
                 answer = yield from backend.acquire(bid)
         except LockUnavailable:
-            if now() > min(give_up, answered + OUTAGE):
+            if now() > min(give_up, answered + backend.outage):
                 raise
             in_line = False
             yield Listen(bid, OUTAGE_PAUSE)

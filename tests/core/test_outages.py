@@ -6,7 +6,7 @@ import time
 import pytest
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
-from django_dlock.policy import acquire
+from django_dlock.backends.base import Backend
 from django_dlock.policy.keeper import keeper
 from example_project.lab import wait_until
 from tests.support.children import in_thread
@@ -118,7 +118,7 @@ def test_a_waiter_rides_out_a_short_outage(link, child):
 
 
 def test_a_waiter_gives_up_on_a_long_outage(link, child, monkeypatch):
-    monkeypatch.setattr(acquire, "OUTAGE", 0.5)
+    monkeypatch.setattr(Backend, "outage", 0.5)
     child(hold, "a", {}, **link.direct).receive()
     waiter = in_thread(distributed_lock("a", wait=None).acquire)
     until_waiting("a", 1)

@@ -1,5 +1,6 @@
 import pytest
 
+from django_dlock.backends.base import Backend
 from django_dlock.backends.redis import server
 from tests.failover.quorums import Trio
 from tests.support.stores import Store
@@ -17,6 +18,12 @@ def use(use_store):
 def no_surveys(monkeypatch):
     """Once a server has been surveyed, only a missing acknowledgement shows what has changed."""
     monkeypatch.setattr(server, "SURVEY_INTERVAL", 3600)
+
+
+@pytest.fixture
+def slow_failover(monkeypatch):
+    """Any failover takes longer than a waiter gives a store that has none."""
+    monkeypatch.setattr(Backend, "outage", 0)
 
 
 @pytest.fixture

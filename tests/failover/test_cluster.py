@@ -106,6 +106,7 @@ def test_a_frozen_shard_does_not_starve_the_renewals_on_the_others(shards):
         until_renewed(lease)
 
 
+@pytest.mark.usefixtures("slow_failover")
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_holders_and_waiters_carry_on_when_their_shard_fails_over(cluster, fault):
     old = shard_of(cluster, "a")

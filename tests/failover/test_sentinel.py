@@ -50,6 +50,7 @@ def group(deploy):
     return deploy(down_after=60)
 
 
+@pytest.mark.usefixtures("slow_failover")
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_holders_and_waiters_carry_on_when_the_primary_fails(deploy, fault):
     group = deploy(down_after=1, password="secret")

@@ -32,6 +32,8 @@ SHARDS = 32
 #: Renewals per script call, which blocks the server for about a millisecond.
 BATCH = 200
 SWEEP_ROUNDS = 200
+#: With Redis's default settings, Sentinels give a primary up after 30 s and a Cluster after 15 s.
+FAILOVER = 60.0
 
 
 class RedisBackend(Backend):
@@ -51,6 +53,8 @@ class RedisBackend(Backend):
         self._keys = [f"{config.prefix}{shard}".encode() for shard in range(SHARDS)]
         self._primary = Primary(config)
         self._cluster = Cluster(config) if alias.options.get("cluster") else None
+        if config.sentinel or self._cluster:
+            self.outage = FAILOVER
         self._evaluate = (self._cluster or self._primary).evaluate
         self._place = functools.lru_cache(256)(self._find_place)
         self._listener = Listener(self._subscribe)
