@@ -103,7 +103,11 @@ class _Sentinel(Redis):
 
 
 class SentinelGroup(_Group):
-    """A primary, its replicas and three sentinels. `arguments` go to the data nodes."""
+    """A primary, its replicas and three sentinels. `arguments` go to the data nodes.
+
+    Keep `down_after` well above a second. Sentinels first ping a new primary after one, so with
+    less they find it down and may fail over again.
+    """
 
     service = "locks"
 
@@ -112,7 +116,7 @@ class SentinelGroup(_Group):
         *arguments: str,
         replicas: int = 1,
         password: str | None = None,
-        down_after: float = 0.5,
+        down_after: float = 60,
     ) -> None:
         super().__init__()
         self.sentinels: list[Redis] = []
@@ -206,7 +210,7 @@ class Cluster(_Group):
         *arguments: str,
         replicas: int = 0,
         password: str | None = None,
-        node_timeout: float = 1,
+        node_timeout: float = 60,
     ) -> None:
         super().__init__()
         self.password = password

@@ -47,13 +47,13 @@ def deploy(stack, use):
 @pytest.fixture
 def group(deploy):
     """It fails over only when told to."""
-    return deploy(down_after=60)
+    return deploy()
 
 
 @pytest.mark.usefixtures("slow_failover")
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_holders_and_waiters_carry_on_when_the_primary_fails(deploy, fault):
-    group = deploy(down_after=1, password="secret")
+    group = deploy(down_after=2, password="secret")
     old = group.primary
 
     async def wait_on_a_loop():
@@ -130,7 +130,7 @@ def test_a_connection_opened_on_old_news_does_not_count(group, monkeypatch, call
 
 
 def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(deploy):
-    group = deploy(replicas=2, down_after=60)
+    group = deploy(replicas=2)
     chosen, laggard = group.replicas
     leader = group.sentinels[0]
     ask(leader, "SENTINEL", "SET", group.service, "failover-timeout", 60_000)

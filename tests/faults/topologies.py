@@ -151,7 +151,7 @@ class Replicated(Topology):
 
 class Sentinel(Topology):
     def start(self):
-        self.group = self.enter_context(lab.SentinelGroup(down_after=1))
+        self.group = self.enter_context(lab.SentinelGroup(down_after=2))
         self.servers = [*self.group.nodes, *self.group.sentinels]
         self.caches = {"locks": {**sentinel_cache(self.group), "LOCATION": self.group.url()}}
         self.dlock = {"default": {"BACKEND": REDIS, "OPTIONS": {"cache": "locks"}}}
