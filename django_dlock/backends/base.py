@@ -64,6 +64,8 @@ class Backend(ABC):
     option_types: ClassVar[Mapping[str, tuple[type, ...]]] = {}
     #: For how long a waiter rides out a store that has stopped answering.
     outage = 10.0
+    #: The least that a turn at a lock takes, hand-off included. Polling faster only slows it.
+    shortest_turn = SHORTEST_POLL
 
     def __init__(self, alias: Alias) -> None:
         self.alias = alias
@@ -108,7 +110,7 @@ class Backend(ABC):
     def wait(self, bid: Bid, refusal: Refusal, timeout: float) -> Flow[Answer]:
         """Wait up to `timeout` for the bid to have a chance, then repeat it."""
         if not self.rings():
-            timeout = min(timeout, _polling_pause(bid, refusal))
+            timeout = min(timeout, _polling_pause(bid, refusal, self.shortest_turn))
         yield Listen(bid, timeout)
         return (yield from self.acquire(bid))
 
@@ -131,7 +133,7 @@ class Backend(ABC):
         """Close the connections. The backend stays usable."""
 
 
-def _polling_pause(bid: Bid, refusal: Refusal) -> float:
+def _polling_pause(bid: Bid, refusal: Refusal, shortest_turn: float) -> float:
     """Sleep for half the time that the queue seems to need. The next in line polls fast."""
     ahead, moment = max(refusal.ahead, 1), now()
     began, were_ahead = bid.progress
@@ -139,8 +141,8 @@ def _polling_pause(bid: Bid, refusal: Refusal) -> float:
         bid.progress = began, were_ahead = moment, ahead
     elapsed = moment - began
     # One stall says little about the pace, and oversleeping one's turn stalls everybody again.
-    each = min(elapsed / (were_ahead - ahead + 1) / 2, elapsed / 50)
-    pause = elapsed / 10 if ahead == 1 else max(each, SHORTEST_POLL) * (ahead - 1)
+    each = min(elapsed / (were_ahead - ahead + 1) / 2, elapsed / 10)
+    pause = elapsed / 10 if ahead == 1 else max(each, shortest_turn) * (ahead - 1)
     return max(min(pause, LONGEST_POLL * ahead), SHORTEST_POLL * len(inbox().bids))
 
 

@@ -32,6 +32,8 @@ SESSIONS: dict[str, Callable[[dict[str, Any], str], Session]] = {
 }
 DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 IDLE_TIMEOUT = 10.0
+#: Four round trips and a write to the disk.
+SHORTEST_TURN = 0.0015
 
 _backends: Callable[[], "WeakSet[DatabaseBackend]"] = per_process(WeakSet)
 
@@ -53,6 +55,8 @@ class DatabaseBackend(Backend):
         on_server = self._vendor != "sqlite"
         port = str(settings["PORT"] or DEFAULT_PORTS.get(self._vendor))
         self.stores = [(canonical_host(settings["HOST"]), port) if on_server else str(self._name)]
+        if on_server:
+            self.shortest_turn = SHORTEST_TURN
         self._mutex = nullcontext() if on_server else sqlite.mutex
         errors = (Error, OSError, wrapper.Database.Error if on_server else sqlite3.Error)
         self._pool = Pool(alias, self._connect, errors, THREADS, IDLE_TIMEOUT)

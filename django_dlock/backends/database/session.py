@@ -92,7 +92,8 @@ class Session(Connection):
 
     def release(self, bid: Bid) -> bool:
         key = digest(bid.name)
-        if self.execute("release", (key, bid.token, bid.fence)).rowcount:
+        # One that had to wait is seldom alone.
+        if not bid.since and self.execute("release", (key, bid.token, bid.fence)).rowcount:
             return True
         return bool(self.change(key, False, Record.release, bid))
 
