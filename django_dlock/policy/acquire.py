@@ -55,7 +55,7 @@ def take(
                 hold.leases = 1
                 lease.holds += (hold,)
         if terms.timed or lock_acquired.receivers or ours or len(names) > 1:
-            _begin(lease, len(ours or ()), terms, started)
+            yield from _begin(lease, len(ours or ()), terms, started)
         return lease
     except BaseException as error:
         for hold in lease.holds:
@@ -68,15 +68,32 @@ def take(
         raise
 
 
-def _begin(lease: Lease, reentered: int, terms: Terms, started: float) -> None:
+def _begin(lease: Lease, reentered: int, terms: Terms, started: float) -> Flow[None]:
     """The grant is complete. The first `reentered` holds were ours before."""
-    for hold in lease.holds[reentered:]:
+    new = lease.holds[reentered:]
+    lease.holds = tuple(sorted(lease.holds, key=lambda hold: hold.bid.name))
+    for hold in new:
         hold.limit_to(terms.min_hold, terms.max_hold)
         if lock_acquired.receivers:
             announce(lock_acquired, type(hold.backend), waited=now() - started, **hold.details())
-    lease.holds = tuple(sorted(lease.holds, key=lambda hold: hold.bid.name))
-    if terms.raises_if_lost:
-        lease.check()
+    try:
+        if new and terms.min_hold > new[0].ttl:  # It has to outlast even a holder that dies.
+            yield from _renew_now(new)
+        if terms.raises_if_lost:
+            lease.check()
+    except BaseException:
+        for hold in new:
+            hold.limit_to(0, terms.max_hold)  # No work was done that must not be repeated.
+        raise
+
+
+def _renew_now(holds: tuple[Hold, ...]) -> Flow[None]:
+    sent = now()
+    answers = yield from holds[0].backend.renew([hold.renewal(sent) for hold in holds])
+    for hold, answer in zip(holds, answers, strict=True):
+        hold.renewed(sent, answer)
+        if answer is None:
+            raise LockUnavailable("The lock store did not confirm min_hold.", hold.bid.name)
 
 
 def _win(backend: Backend, name: str, terms: Terms, holder: str, give_up: float) -> Flow[Hold]:
@@ -102,10 +119,6 @@ def _win(backend: Backend, name: str, terms: Terms, holder: str, give_up: float)
             answer = yield from backend.acquire(bid)
             if now() - sent > ttl:
                 raise LockUnavailable("The lock store takes longer to answer than ttl.")
-        if terms.min_hold > ttl and type(answer) is int:
-            bid.ttl = terms.min_hold  # It has to outlast even a holder that dies.
-            if (yield from backend.renew([bid])) != [True]:
-                raise LockUnavailable("The lock store did not confirm min_hold.")
     except BaseException as error:
         yield from _withdraw(backend, bid, error)
         raise

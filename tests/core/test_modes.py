@@ -16,10 +16,11 @@ from django_dlock import (
     held_locks,
     resume_lease,
 )
+from django_dlock.signals import lock_lost
 from example_project.lab import wait_until
 from tests.support import children
 from tests.support.children import in_thread
-from tests.support.locks import is_free, take_away, until_free, until_lost, until_waiting
+from tests.support.locks import is_free, recording, take_away, until_free, until_lost, until_waiting
 
 
 def test_a_semaphore_admits_its_limit_and_re_entry_takes_no_place(store):
@@ -195,3 +196,25 @@ def test_detaching_a_lock_that_is_gone_frees_the_rest(memory_store):
     with pytest.raises(LockLost):
         lease.detach(30)
     wait_until(lambda: not held_locks(), "the others to be freed", 10)
+
+
+def test_min_hold_covers_a_key_that_was_renewed_while_another_was_waited_for(main_store):
+    def remaining():
+        return {info.name: info.remaining for info in held_locks("default")}
+
+    with distributed_lock("b"):
+        taker = in_thread(distributed_lock(["a", "b"], ttl=3, min_hold=100, wait=60).acquire)
+        until_waiting("b", 1)
+        wait_until(lambda: remaining()["a"] <= 3, "the first key to be renewed")
+    with taker.result(30):
+        assert min(remaining().values()) > 50
+
+
+def test_min_hold_keeps_nothing_for_a_body_that_never_ran(main_store):
+    with distributed_lock("b"), recording(lock_lost) as losses:
+        taker = in_thread(distributed_lock(["a", "b"], ttl=3, min_hold=100, wait=60).acquire)
+        until_waiting("b", 1)
+        take_away("a")
+        wait_until(lambda: losses, "the loss to be noticed")
+    assert isinstance(taker.exception(30), LockLost)
+    assert is_free("b")
