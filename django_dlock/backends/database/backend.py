@@ -65,7 +65,7 @@ class DatabaseBackend(Backend):
         _backends().add(self)
 
     def acquire(self, bid: Bid) -> Flow[Answer]:
-        self.used, bid.inbox = True, inbox().address
+        bid.inbox = inbox().address
         return self._call("acquire", bid)
 
     def release(self, bid: Bid) -> Flow[bool]:

@@ -10,7 +10,7 @@ FIRST = 1
 
 
 def acquire(bid: Bid, track: BidTrack) -> Flow[Answer]:
-    copy = track.copy
+    copy, track.backend.used = track.copy, True
     copy.queue, copy.since = bid.queue, bid.since
     return _abstain(bid) if track.spoilt else track.backend.acquire(copy)
 

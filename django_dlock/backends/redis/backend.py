@@ -63,7 +63,6 @@ class RedisBackend(Backend):
         self._seats = [] if self._cluster else [None] * (CONNECTIONS // 2)
 
     def acquire(self, bid: Bid, block_for: float | None = None) -> Flow[Answer]:
-        self.used = True
         key, name = self._place(bid.name)
         if self._cluster:
             bid.inbox = inbox().address
