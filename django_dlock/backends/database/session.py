@@ -164,28 +164,29 @@ class Session(Connection):
 
         while old and new and old[-1] == new[-1]:
             del old[-1], new[-1]
-        same = sum(takewhile(bool, map(operator.eq, old, new)))
-        gone, added = old[same:], new[same:]
-        one_waiter = {line[:34] for line in gone + added}
-        at_the_end = len(new) == len(entries)
-        if (
-            same
-            and len(one_waiter) == 1
-            and one_waiter.pop()[-1] == WAITING
-            and (gone or at_the_end)
-        ):
-            # A waiter joins, stays or leaves, whatever the front does. It then has to look again.
-            if gone:
-                self.execute("splice", (expires, gone[0], "".join(added), key))
-            else:
-                self.execute("append", (expires, added[0], key, f"%{added[0][:32]} %"))
-            return False
+        if self._write_waiter(key, old, new, expires, at_the_end=len(new) == len(entries)):
+            return False  # The front may have changed meanwhile.
         # The next line too, since a newcomer's place depends on who comes behind it.
         following = [str(entry) for entry in entries[len(new) : len(new) + (len(new) > len(old))]]
         front, replaced = "".join(new + following), "".join(old + following)
         changes = record.fence, expires, front, len(replaced) + 1
         condition = key, row.fence, len(replaced), replaced
         return self.update("rewrite_front", (*changes, *condition), record, durable)
+
+    def _write_waiter(
+        self, key: str, old: list[str], new: list[str], expires: int, at_the_end: bool
+    ) -> bool:
+        """If one waiter only joins, stays or leaves, write that whatever the front does."""
+        same = sum(takewhile(bool, map(operator.eq, old, new)))
+        gone, added = old[same:], new[same:]
+        (token, state), *others = {tuple(line.split(" ", 2)[:2]) for line in gone + added}
+        if not same or others or state != WAITING or not (gone or at_the_end):
+            return False
+        if gone:
+            self.execute("splice", (expires, gone[0], "".join(added), key))
+        else:
+            self.execute("append", (expires, added[0], key, f"%{token} %"))
+        return True
 
     def execute(self, statement: str, values: Sequence[Any]) -> Any:
         return self.run(self.statements[statement], values)
