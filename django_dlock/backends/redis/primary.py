@@ -31,6 +31,8 @@ ATTEMPTS = 5
 #: How long a call waits for the Sentinels to finish a failover.
 ELECTION_PATIENCE = 2.0
 ELECTION_PAUSE = 0.05
+#: Older servers round a millisecond down to 0, which means for ever.
+SHORTEST_BLOCK = 0.002
 
 pack_command: Callable[[Any], bytes] = hiredis.pack_command
 
@@ -72,7 +74,7 @@ class Primary:
         """
         commands, count, blocks_for = b"", 0, 0
         if block:
-            commands = pack_command((b"BLPOP", block[0], b"%.3f" % max(block[1], 0.001)))
+            commands = pack_command((b"BLPOP", block[0], b"%.3f" % max(block[1], SHORTEST_BLOCK)))
             count, blocks_for = 1, math.ceil(block[1])
         for call in calls:
             if asking:
