@@ -199,9 +199,9 @@ def hogging(key, query):
 
 
 @task()
-@distributed_lock("{key}", ttl=SHORT_TTL)
+@distributed_lock("{key}", ttl=2)
 def outlasting_its_ttl(key):
-    time.sleep(SHORT_TTL * 1.5)
+    time.sleep(2.1)
     return current_lease().lost
 
 

@@ -36,6 +36,11 @@ def outcome(result):
     return result.result
 
 
+def until_succeeded(result):
+    """A worker reports an attempt only after it has stored the result."""
+    wait_until(lambda: "SUCCESS" in read(f"ended:{result.id}"), f"{result.id} to end", PATIENCE)
+
+
 def wait_at(gate):
     assert client().blpop([f"gate:{gate}"], PATIENCE), f"Nobody opened the gate {gate!r}."
 

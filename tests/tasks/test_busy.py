@@ -163,12 +163,14 @@ def test_a_recursive_call_can_retry(key):
 def test_a_second_delivery_stores_nothing_and_runs_after_the_first(key, task):
     result = task.delay(key, pause=True)
     journal.until(key)
-    task.apply_async([key], task_id=result.id)
+    # It pauses too, since the first frees the lock before it stores its result.
+    task.apply_async([key], {"pause": True}, task_id=result.id)
     journal.until(f"ended:{result.id}", 2)
     assert result.state == "PENDING"
     assert len(journal.read(key)) == 1
     journal.let_through(key)
     assert outcome(result) == 1
+    journal.let_through(key)
     journal.until(key, 2)
 
 
@@ -181,7 +183,7 @@ def test_a_second_delivery_is_not_skipped_when_it_meets_a_third_party(key):
     until_waiting(key, 1)
     journal.let_through(key)
     with third.result():
-        outcome(result)
+        journal.until_succeeded(result)
         ends = journal.until(f"ended:{result.id}", len(journal.read(f"ended:{result.id}")) + 2)
         assert ends.count("SUCCESS") == 1
     journal.until(key, 2)

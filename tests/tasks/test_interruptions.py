@@ -80,6 +80,7 @@ def test_the_task_of_a_killed_worker_meets_its_own_lock_and_runs_after_it(server
         journal.let_through(key)
         worker.start()
         assert outcome(result) == 2
+        journal.until_succeeded(result)
         assert journal.read(f"ended:{result.id}")[-1] == "SUCCESS"
 
 
@@ -101,10 +102,10 @@ def test_a_task_that_waits_to_come_back_survives_a_deploy(servers, key):
 
 
 def test_a_running_unique_task_keeps_its_marker_until_its_worker_is_killed(servers, key):
-    with site(servers, "redis", TTL=1), Worker("threads", result_backend=None) as worker:
+    with site(servers, "redis", TTL=2), Worker("threads", result_backend=None) as worker:
         result = jobs.unique_to_the_end.delay(key, pause=True)
         journal.until(key)
-        with distributed_lock(key, min_hold=1.5):
+        with distributed_lock(key, min_hold=2.1):
             pass
         until_free(key)  # By the store's clock, more than a ttl has gone by.
         assert jobs.unique_to_the_end.delay(key).id == result.id
