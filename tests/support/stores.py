@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from django_dlock.backends import locmem
 from django_dlock.backends.database.sqlite import lock_file
 from django_dlock.policy.conf import DATABASE, MEMORY, QUORUM, REDIS
+from example_project.lab import MariaDB
 
 SQL = ["sqlite", "postgres", "mariadb", "pgbouncer"]
 #: What processes can share.
@@ -110,6 +111,9 @@ def _sql_runner(server, entry):
             connection = sqlite3.connect(lock_file(entry["NAME"]), isolation_level=None)
         with closing(connection):
             cursor = connection.cursor()
+            if isinstance(server, MariaDB) and sql.startswith("DELETE"):
+                # Row by row, it could deadlock with a bidder. Closing unlocks the table.
+                cursor.execute("LOCK TABLES django_dlock_lock WRITE")
             try:
                 cursor.execute(sql)
             except sqlite3.OperationalError as error:
