@@ -59,8 +59,9 @@ class Redis(Server):
 
     def info(self, section: str) -> dict[str, Any]:
         """One section of INFO, or nothing if the server does not answer."""
+        patience = 0.5 if self._frozen else 10  # A busy machine is no outage.
         try:
-            with self.client(socket_timeout=0.5, socket_connect_timeout=0.5) as client:
+            with self.client(socket_timeout=patience, socket_connect_timeout=patience) as client:
                 return client.info(section)
         except (self._driver.ConnectionError, self._driver.TimeoutError):
             return {}

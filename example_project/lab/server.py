@@ -55,6 +55,7 @@ class Server(ABC):
         self.log = self.directory / "server.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._prepared = False
+        self._frozen = False
         self._log_start = 0
         self._owner = os.getpid()
         guardian.watch(self.directory)
@@ -136,9 +137,11 @@ class Server(ABC):
     def freeze(self) -> None:
         """Hang: connections stay open and nothing answers."""
         processes.freeze_tree(self.pid)
+        self._frozen = True
 
     def thaw(self) -> None:
         processes.thaw_tree(self.pid)
+        self._frozen = False
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # A forked child is unwinding its parent's `with`.
@@ -154,7 +157,7 @@ class Server(ABC):
         if self.running:
             processes.end_tree(self.pid, stop_signal)
         self._process.wait()
-        self._process = None
+        self._process, self._frozen = None, False
         guardian.watch(self.directory)
 
     def _run_tool(self, *command: str | Path) -> None:

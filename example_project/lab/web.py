@@ -69,6 +69,7 @@ class WebServer(Server):
                 f"--bind={self.host}:{self.port}",
                 f"--threads={self._threads}",
                 "--timeout=600",
+                "--keep-alive=600",  # Or it may close a connection just as a client reuses it.
             ]
         else:
             options = [
