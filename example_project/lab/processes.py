@@ -56,6 +56,10 @@ def is_alive(pid: int) -> bool:
     return pid in _living()
 
 
+def is_stopped(pid: int) -> bool:
+    return any(int(row[0]) == pid and row[1].startswith("T") for row in _table())
+
+
 def send(pid: int, signal_number: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, signal_number)
@@ -63,6 +67,11 @@ def send(pid: int, signal_number: int) -> None:
 
 def _living() -> dict[int, int]:
     """Map each process, zombies aside, to its parent."""
+    return {int(row[0]): int(row[2]) for row in _table() if not row[1].startswith("Z")}
+
+
+def _table() -> list[list[str]]:
+    """Each process's id, state and parent."""
     if not Path("/proc/self/stat").exists():
         listing = subprocess.check_output(["ps", "-Ao", "pid=,state=,ppid="], text=True)
         rows = [line.split() for line in listing.splitlines()]
@@ -72,4 +81,4 @@ def _living() -> dict[int, int]:
             with suppress(OSError):
                 stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
                 rows.append([pid, *stat.rpartition(")")[2].split()[:2]])
-    return {int(row[0]): int(row[2]) for row in rows if row[2:] and not row[1].startswith("Z")}
+    return [row for row in rows if row[2:]]

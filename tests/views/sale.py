@@ -12,6 +12,7 @@ import pytest
 
 from django_dlock import distributed_lock
 from example_project.lab import WebServer, wait_until
+from example_project.lab.processes import is_stopped
 from tests.app.models import Account, Event
 from tests.support.children import environment, in_thread
 from tests.support.locks import is_free, until_free
@@ -84,7 +85,8 @@ class Shop(WebServer):
         """Take the lock from a stopped holder, then resume it. Return its status and its sales."""
         stock(1)
         visit = in_thread(self.visit, f"{view}?note={note}")
-        pid = int(wait_until(lambda: note.exists() and note.read_text(), "the holder to stop", 30))
+        pid = int(wait_until(lambda: note.exists() and note.read_text(), "the holder's note", 30))
+        wait_until(lambda: is_stopped(pid), "the holder to stop", 30)
         try:
             successor = distributed_lock("stock", wait=30).acquire()
         finally:

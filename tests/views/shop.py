@@ -56,21 +56,28 @@ def buy_guarded_alone(request):
 
 
 def freeze(request):
-    Path(request.GET["note"]).write_text(str(os.getpid()))
-    signal.raise_signal(signal.SIGSTOP)
+    """Once. A holder that a busy machine has stalled past its lease too early still gets here."""
+    note = Path(request.GET["note"])
+    if not note.exists():
+        note.write_text(str(os.getpid()))
+        signal.raise_signal(signal.SIGSTOP)
 
 
 @non_atomic_requests
 @distributed_lock("stock", ttl=1)
 def freeze_before_write(request):
-    return sell(lambda: freeze(request))
+    try:
+        return sell(lambda: freeze(request))
+    finally:
+        freeze(request)
 
 
 def freeze_before_commit(request):
-    with distributed_lock("stock", ttl=1):
-        response = sell()
-    freeze(request)
-    return response
+    try:
+        with distributed_lock("stock", ttl=1):
+            return sell()
+    finally:
+        freeze(request)
 
 
 @non_atomic_requests

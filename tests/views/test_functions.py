@@ -286,13 +286,19 @@ def test_a_function_that_times_out_is_held_until_its_thread_ends():
 
     @lock
     async def impatient(pk):
-        async with asyncio.timeout(0.05):
-            await asyncio.to_thread(lambda: finish.wait(20) and seen.append(held()))
+        def time_out():
+            timeout.reschedule(0)
+            loop.call_later(0.1, finish.set)  # Time for the lock to go too early.
 
-    async def main():
-        asyncio.get_running_loop().call_later(0.15, finish.set)
-        with pytest.raises(TimeoutError):
-            await impatient(7)
+        def work():
+            loop.call_soon_threadsafe(time_out)
+            finish.wait(20)
+            seen.append(held())
 
-    asyncio.run(main())
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(None) as timeout:
+            await asyncio.to_thread(work)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(impatient(7))
     assert (seen, held()) == ([["item:7"]], [])
