@@ -64,11 +64,15 @@ def test_a_frozen_server_answers_only_once_thawed(store):
 )
 def test_a_proxy_fails_until_healed(start, store, fault, error, arrives):
     proxy = start(lab.Proxy, store.port)
-    client = redis.Redis.from_url(f"redis://{proxy.host}:{proxy.port}", socket_timeout=0.5)
+    url = f"redis://{proxy.host}:{proxy.port}"
+    client = redis.Redis.from_url(url, socket_timeout=20, single_connection_client=True)
     client.ping()
     getattr(proxy, fault)()
+    client.connection._sock.settimeout(0.5)  # Impatient only for the call that has to fail.
     with pytest.raises(error):
         client.set("key", 1)
+    if arrives:
+        lab.wait_until(lambda: store.client().exists("key"), "the request to arrive", 20)
     assert store.client().exists("key") == arrives
     proxy.heal()
     assert client.ping()

@@ -19,7 +19,9 @@ SMALL = "--compare --stock 20 --workers 2 --database sqlite"
 )
 def test_one_lock_oversells_where_the_next_does_not(flash_sale, start, condition, broken, sound):
     start(lab.Redis)  # Skips the test without it.
-    _, [first, second] = flash_sale(f"{SMALL} --conditions {condition} --rungs {broken} {sound}")
+    # In a calm sale nothing else keeps one process from selling out before the other wakes.
+    sale = f"{SMALL} --work-ms 50" if condition == "calm" else SMALL
+    _, [first, second] = flash_sale(f"{sale} --conditions {condition} --rungs {broken} {sound}")
     assert first["oversold"] > 0
     assert second["sold"] == 20
 

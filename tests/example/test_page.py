@@ -14,6 +14,13 @@ from example_project.shop.views import SHELF
 call_command("migrate")
 Product.objects.create(**{**SHELF, "supplied": 12, "stock": 12})
 """
+#: The lock shows only while the rush lasts, and a look now and then could miss it.
+RECORD_LOCKS = """() => {
+    const locks = document.getElementById("locks");
+    window.shownLocks = [];
+    const record = () => shownLocks.push(locks.textContent);
+    new MutationObserver(record).observe(locks, {childList: true});
+}"""
 
 
 @pytest.fixture
@@ -36,9 +43,10 @@ def test_a_visitor_buys_and_sees_what_the_lock_is_for(page, manage, start):
     page.click("text=Buy one")
     shows("#stock", "11")
 
+    page.evaluate(RECORD_LOCKS)
     page.click("text=Start a rush")
-    shows("#locks", re.compile(r"stock:1\s*process \d+"))
     shows("#message", "The rush is over: 12 orders for 12 units, none oversold.")
+    assert any(re.search(r"stock:1\s*process \d+", text) for text in page.evaluate("shownLocks"))
 
     page.click("text=Restock 10")
     shows("#stock", "10")
