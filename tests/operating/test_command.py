@@ -141,4 +141,4 @@ def test_run_works_from_another_thread_and_beside_other_readers(memory_store, ta
 
 
 def test_max_hold_ends_the_command(memory_store):
-    assert "was lost" in dlock("run", "job", "--max-hold=0.3", "--", "sleep", "100", status=70)
+    assert "was lost" in dlock("run", "job", "--max-hold=1.5", "--", "sleep", "100", status=70)

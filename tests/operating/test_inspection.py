@@ -12,7 +12,11 @@ def listed():
     return [(info.using, info.name) for info in held_locks()]
 
 
-def test_a_quorums_lock_is_listed_once_beside_those_of_its_members(servers, use_store, take):
+def test_a_quorums_lock_is_listed_once_beside_those_of_its_members(
+    servers, use_store, take, monkeypatch
+):
+    # While a member is silent, one other member's lock may be the quorum's, and is listed so.
+    monkeypatch.setattr("django_dlock.backends.quorum.member.STUCK", 30)
     use_store(stores.make_store("quorum", servers))
     take("agreed")
     take("direct", using="two")

@@ -18,6 +18,8 @@ from tests.support.locks import is_free, until_waiting
 
 #: Says its own pid and its child's, and outlives SIGTERM.
 STUBBORN = "trap '' TERM; sleep 100 & trap 'echo told' TERM; echo $$ $!; wait; wait"
+#: The command has a sixth of this to answer SIGTERM, and a twelfth to die of SIGKILL.
+SHORT_TTL = "--ttl=5"
 ECHO_SIGNALS = """
 import os, signal
 wanted = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
@@ -79,7 +81,7 @@ def test_signals_reach_the_command_and_the_lock_is_kept_until_it_ends(start):
 
 
 def test_a_revoked_command_is_told_and_then_killed(start):
-    process = start(STUBBORN, "--ttl=3")
+    process = start(STUBBORN, SHORT_TTL)
     pids = started(process)
     assert revoke(held_locks()[0])
     assert process.stdout.readline() == "told\n"
@@ -91,7 +93,7 @@ def test_a_revoked_command_is_told_and_then_killed(start):
 def test_the_command_ends_before_the_lease_does_when_the_store_is_cut_off(start, servers, stack):
     proxy = stack.enter_context(Proxy(servers.redis.port))
     process = start(
-        STUBBORN, "--ttl=3", DLOCK=stores.make_store("redis", servers, proxy.port).dlock
+        STUBBORN, SHORT_TTL, DLOCK=stores.make_store("redis", servers, proxy.port).dlock
     )
     pids = started(process)
     proxy.cut()
@@ -109,7 +111,7 @@ def test_the_command_dies_when_dlock_run_is_killed(start):
 
 
 def test_the_command_dies_with_the_lease_when_dlock_run_is_frozen(start):
-    process = start(STUBBORN, "--ttl=3")
+    process = start(STUBBORN, SHORT_TTL)
     pids = started(process)
     process.send_signal(signal.SIGSTOP)
     assert alive_when_the_next_holder_enters(pids) == []

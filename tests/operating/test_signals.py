@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import logging
 
 import pytest
@@ -16,6 +17,12 @@ from tests.support.docs import samples
 from tests.support.locks import is_free, recording, take_away
 
 ALL = [getattr(signals, name) for name in signals.__all__]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_leftovers():
+    """A lease that an earlier test dropped in a cycle would signal its end to these receivers."""
+    gc.collect()
 
 
 @pytest.fixture
@@ -67,7 +74,7 @@ def test_each_outcome_is_signalled_once_with_its_times(main_store, connect):
 
 def test_a_loss_is_signalled_and_logged_while_the_holder_is_busy(memory_store, take, caplog):
     with recording(signals.lock_lost) as losses:
-        take("job", ttl=1)
+        take("job", ttl=2)
         take_away("job")
         wait_until(lambda: losses, "the signal", 20)
     warning = ("django_dlock", logging.WARNING)

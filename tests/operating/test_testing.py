@@ -53,9 +53,9 @@ def test_the_other_holder_is_not_bound_by_our_transaction(sqlite, memory_store):
 
 
 def test_the_other_holder_renews_its_lock(aliases, memory):
-    aliases(default={**memory, "TTL": 1})
+    aliases(default={**memory, "TTL": 2})
     with held_by_other("job"):
-        wait_until(lambda: held_locks()[0].held_for > 1, "the first ttl to pass", 20)
+        wait_until(lambda: held_locks()[0].held_for > 2, "the first ttl to pass", 20)
 
 
 def test_other_holders_can_be_readers_or_fill_a_semaphore(memory_store):

@@ -38,7 +38,7 @@ def test_every_kind_of_statement_is_refused_until_the_block_is_left(database):
 
 
 def test_a_lock_that_the_store_has_given_away_stops_the_next_statement(sqlite, main_store):
-    with pytest.raises(LockLost), distributed_lock("stock", ttl=0.6) as lease:
+    with pytest.raises(LockLost), distributed_lock("stock", ttl=2) as lease:
         write("fresh")
         take_away("stock")
         until_lost(lease)

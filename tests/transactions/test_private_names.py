@@ -27,11 +27,12 @@ WRAPPED = vars(transactions._django)
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the wrapped methods, in the order in which Django calls them."""
-    names = []
+    names, ours = [], threading.current_thread()
     for name, original in WRAPPED.items():
 
         def spy(*args, name=name, original=original):
-            names.append(name)
+            if threading.current_thread() is ours:  # An earlier test's release may still connect.
+                names.append(name)
             return original(*args)
 
         monkeypatch.setitem(WRAPPED, name, spy)
