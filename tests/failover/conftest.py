@@ -1,9 +1,12 @@
+import math
+
 import pytest
 
 from django_dlock.backends.base import Backend
 from django_dlock.backends.redis import server
+from django_dlock.policy.keeper import Keeper
 from tests.failover.quorums import Trio
-from tests.support.stores import Store
+from tests.support.stores import Store, make_store
 
 
 @pytest.fixture
@@ -12,6 +15,20 @@ def use(use_store):
     return lambda caches=None, databases=None, **dlock: use_store(
         Store("failover", dlock, caches or {}, databases or {})
     )
+
+
+@pytest.fixture
+def databases(servers):
+    """The shared PostgreSQL, without the locks that other tests have left in it."""
+    store = make_store("postgres", servers)
+    store.wipe()
+    return store.databases
+
+
+@pytest.fixture
+def no_sweeps(monkeypatch):
+    """A sweep may borrow or open the very connection that a test has prepared."""
+    monkeypatch.setattr(Keeper, "_sweep", lambda *_: math.inf)
 
 
 @pytest.fixture

@@ -1,9 +1,13 @@
 """Looking at one server behind the lock's back."""
 
 from django_dlock import distributed_lock
-from django_dlock.policy.conf import QUORUM
+from django_dlock.backends.inbox import inbox
+from django_dlock.policy.conf import QUORUM, get_backend
+from django_dlock.policy.keeper import keeper
+from django_dlock.runtime.process import now
 from example_project.lab import wait_until
 from tests.faults.topologies import key_of
+from tests.support.locks import until_waiting
 
 
 def quorum_of(*members):
@@ -21,10 +25,32 @@ def token(lease):
     return lease.holds[0].bid.token
 
 
-def until_renewed(*leases, times=2):
+def until_settled():
+    """A quorum answers before its slowest member has. Any other backend is settled already."""
+    members = getattr(get_backend("default"), "_members", ())
+    wait_until(lambda: not any(member.backlog for member in members), "the members to answer")
+
+
+def until_refused(name, count):
+    """The store lists a waiter before it has heard so, and until then an outage fails it."""
+    until_waiting(name, count)
+    bids = [bid for bid in inbox().bids.copy().values() if bid.name == name]
+    wait_until(lambda: all(bid.since for bid in bids), "the waiters to be told")
+
+
+def renew_in(seconds, lease):
+    """Bring the next renewal forward, so that a test need not race with a short ttl."""
+    [hold] = lease.holds
+    hold.due = now() + seconds
+    keeper().keep(hold)
+
+
+def until_renewed(*leases, times=2, at_once=False):
     """The first renewal may have been under way already. The second was sent after this call."""
     for _ in range(times):
         for lease, before in [(lease, lease.holds[0].deadline) for lease in leases]:
+            if at_once:
+                renew_in(0, lease)
             wait_until(
                 lambda lease=lease, before=before: lease.lost or lease.holds[0].deadline > before,
                 f"{lease} to be renewed",

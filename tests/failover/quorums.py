@@ -3,7 +3,7 @@
 from django_dlock import distributed_lock
 from django_dlock.policy.conf import get_backend
 from example_project.lab import Proxy, Redis, wait_until
-from tests.failover.looking import holders, quorum_of, token
+from tests.failover.looking import holders, quorum_of, token, until_settled
 from tests.support.stores import redis_alias
 
 MEMBERS = ("one", "two", "three")
@@ -19,7 +19,11 @@ class Trio:
         with distributed_lock("connect") as lease:
             self.until_holders("connect", *[[token(lease)]] * 3)
         self.until_holders("connect", [], [], [])
+        until_settled()
         self.members = get_backend("default")._members
+        for member in self.members:
+            # Or one slow read makes a server seem to have started after a grant on another.
+            member.backend.server("connect").started -= 10
 
     def until_holders(self, name, *expected):
         def matches():

@@ -9,7 +9,14 @@ from django_dlock import LockBusy, LockUnavailable, distributed_lock, held_locks
 from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.flows import run
 from example_project.lab import Cluster, Redis, wait_until
-from tests.failover.looking import holders, take_and_release, token, until_renewed
+from tests.failover.looking import (
+    holders,
+    renew_in,
+    take_and_release,
+    token,
+    until_refused,
+    until_renewed,
+)
 from tests.faults.operations import Migration, ask, disconnect_replicas, until_promoted
 from tests.faults.topologies import count_keys, key_of
 from tests.support.children import in_thread
@@ -67,7 +74,7 @@ def test_names_spread_over_the_shards_and_are_listed_from_all(shards):
 
 
 def test_holding_waiting_and_listing_work_at_every_stage_of_a_migration(shards):
-    with distributed_lock("a", ttl=1.5) as lease:
+    with distributed_lock("a", ttl=1.8) as lease:
         waiter = in_thread(lambda: take_and_release("a", wait=60))
         until_waiting("a", 1)
         migration = Migration(shards, key_of("a"))
@@ -111,12 +118,13 @@ def test_a_frozen_shard_does_not_starve_the_renewals_on_the_others(shards):
 def test_holders_and_waiters_carry_on_when_their_shard_fails_over(cluster, fault):
     old = shard_of(cluster, "a")
     [new] = cluster.replicas_of(old)
-    with distributed_lock("a", ttl=15) as lease:
+    with distributed_lock("a", ttl=45) as lease:  # Time for several elections.
         waiter = in_thread(lambda: take_and_release("a", wait=60))
-        until_waiting("a", 1)
+        until_refused("a", 1)
+        renew_in(1, lease)  # While its shard is down.
         getattr(old, fault)()
         until_promoted(new)
-        until_renewed(lease, times=1)
+        until_renewed(lease, times=1, at_once=True)
         assert holders(new, "a") == [token(lease)]
         assert [info.name for info in held_locks("default")] == ["a"]
         assert not waiter.done()

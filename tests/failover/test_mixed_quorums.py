@@ -11,11 +11,6 @@ from tests.support.locks import hold, is_free, until_waiting
 from tests.support.stores import redis_alias
 
 
-@pytest.fixture
-def databases(servers):
-    return {"locks": servers.database("postgres", "locks")}
-
-
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_two_redis_servers_and_the_database_lock_with_any_one_down(
     use, stack, servers, databases, fault

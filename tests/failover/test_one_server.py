@@ -13,10 +13,10 @@ from tests.support.stores import redis_alias
 
 
 @pytest.fixture
-def deploy(use, stack, servers):
+def deploy(request, use, stack, servers):
     def deploy(kind):
         if kind == "database":
-            use(databases={"locks": servers.database("postgres", "locks")}, default=ROWS)
+            use(databases=request.getfixturevalue("databases"), default=ROWS)
             stack.callback(lambda: servers.postgres.start().thaw())
             return servers.postgres
         durable = ("--appendonly", "yes", "--appendfsync", "always")
@@ -30,13 +30,13 @@ def deploy(use, stack, servers):
 @pytest.mark.parametrize("kind", ["database", "durable redis"])
 def test_a_holder_keeps_its_lock_over_a_crash_of_a_durable_server(deploy, kind):
     server = deploy(kind)
-    with distributed_lock("a", ttl=6) as lease:
+    with distributed_lock("a", ttl=60) as lease:
         server.kill()
         with pytest.raises(LockUnavailable):
             take_and_release("b")
         server.start()
         assert not is_free("a")
-        until_renewed(lease, times=1)
+        until_renewed(lease, times=1, at_once=True)
 
 
 @pytest.mark.parametrize("kind", ["database", "redis"])

@@ -18,7 +18,15 @@ from django_dlock.backends.quorum import election, member, poll
 from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.flows import run
 from example_project.lab import Redis, wait_until
-from tests.failover.looking import holders, quorum_of, take_and_release, token, until_renewed
+from tests.failover.looking import (
+    holders,
+    quorum_of,
+    renew_in,
+    take_and_release,
+    token,
+    until_refused,
+    until_renewed,
+)
 from tests.failover.quorums import MEMBERS
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
@@ -28,7 +36,7 @@ from tests.support.stores import redis_alias
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_everything_works_without_a_minority(trio, fault):
     getattr(trio.servers[0], fault)()
-    with distributed_lock("a", ttl=1.5) as lease:
+    with distributed_lock("a", ttl=1.8) as lease:
         waiter = in_thread(lambda: take_and_release("a", wait=30))
         until_waiting("a", 1)
         until_renewed(lease)
@@ -96,7 +104,7 @@ def test_a_crowd_of_coroutines_is_not_failed_one_timeout_at_a_time(trio):
 def test_a_waiter_rides_out_the_loss_of_the_majority(trio):
     with distributed_lock("a"):
         waiter = in_thread(lambda: take_and_release("a", wait=60))
-        until_waiting("a", 1)
+        until_refused("a", 1)
         for link in trio.links[:2]:
             link.cut()
         wait_until(lambda: trio.members[0].stuck, "the waiter to notice")
@@ -105,6 +113,7 @@ def test_a_waiter_rides_out_the_loss_of_the_majority(trio):
     assert waiter.result(20)
 
 
+@pytest.mark.usefixtures("no_surveys", "no_sweeps")
 def test_a_failed_attempt_is_undone_where_its_reply_was_lost_and_spares_other_tokens(trio):
     with distributed_lock("a", using="three") as other:
         trio.links[0].drop_replies()
@@ -119,14 +128,24 @@ def test_a_failed_attempt_is_undone_where_its_reply_was_lost_and_spares_other_to
 
 
 def test_a_waiter_that_gives_up_leaves_the_queue_of_a_member_that_is_behind(trio, monkeypatch):
+    first, seen = trio.members[0], []
+
+    def waiters():
+        wait_until(lambda: not first.backlog, "the member to catch up")
+        return held_locks("one")[0].waiters
+
+    def behind_once_it_has_the_waiter(each):
+        if each is first and not seen and waiters():
+            seen.append(True)
+        return each is first and bool(seen)
+
     with distributed_lock("a") as lease:
         trio.until_holders("a", *[[token(lease)]] * 3)
-        waiter = in_thread(lambda: take_and_release("a", wait=1))
-        wait_until(lambda: held_locks("one")[0].waiters, "the waiter")
-        monkeypatch.setattr(member.Member, "behind", property(lambda m: m is trio.members[0]))
-        assert isinstance(waiter.exception(30), LockBusy)
-        wait_until(lambda: not trio.members[0].backlog, "the member to catch up")
-        assert held_locks("one")[0].waiters == 0
+        monkeypatch.setattr(member.Member, "behind", property(behind_once_it_has_the_waiter))
+        with pytest.raises(LockBusy):
+            distributed_lock("a", wait=1).acquire()
+        assert seen
+        assert waiters() == 0
 
 
 def test_a_release_that_a_member_missed_reaches_it_when_it_is_back(trio):
@@ -160,9 +179,9 @@ def test_a_member_that_may_yet_get_a_release_does_not_vote_for_that_bid_again(tr
 
 
 def test_a_lease_on_two_members_survives_the_death_of_one_of_them(trio):
-    with trio.hold_on_the_first_two("a", ttl=4.5) as lease:
+    with trio.hold_on_the_first_two("a") as lease:
         trio.servers[0].kill()
-        until_renewed(lease, times=1)
+        until_renewed(lease, times=1, at_once=True)
         assert holders(trio.servers[2], "a") == [token(lease)]
         assert not is_free("a")
     assert is_free("a")
@@ -180,7 +199,7 @@ def test_a_lease_outlives_restarts_of_every_member_in_turn(trio):
 
 
 def test_a_lease_that_ends_while_it_is_being_spread_leaves_nothing(trio, monkeypatch):
-    lease, spread = trio.hold_on_the_first_two("a", ttl=3), threading.Event()
+    lease, spread = trio.hold_on_the_first_two("a"), threading.Event()
     third = trio.members[2].backend
     acquire = third.acquire
 
@@ -193,6 +212,7 @@ def test_a_lease_that_ends_while_it_is_being_spread_leaves_nothing(trio, monkeyp
         return answer
 
     monkeypatch.setattr(third, "acquire", overtaken)
+    renew_in(0, lease)
     assert spread.wait(30)
     wait_until(lambda: not trio.members[2].backlog, "the spreading to end")
     trio.until_holders("a", [], [], [])

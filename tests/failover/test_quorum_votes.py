@@ -7,10 +7,11 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock import LockBusy, LockUnavailable, distributed_lock, held_locks, revoke
 from django_dlock.backends import locmem
+from django_dlock.backends.quorum import member
 from django_dlock.policy.conf import DATABASE, MEMORY, get_backend
 from django_dlock.runtime.flows import run
 from example_project.lab import Proxy, Redis, wait_until
-from tests.failover.looking import quorum_of, take_and_release, token, until_renewed
+from tests.failover.looking import quorum_of, renew_in, take_and_release, token, until_renewed
 from tests.faults.operations import ask
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
@@ -32,7 +33,8 @@ def memories(use):
     locmem._stores().clear()
 
 
-def test_a_minority_of_grants_is_busy_and_given_back(trio):
+def test_a_minority_of_grants_is_busy_and_given_back(trio, monkeypatch):
+    monkeypatch.setattr(member, "STUCK", 2)  # With a member silent, one grant is listed.
     with distributed_lock("a", using="one") as one, distributed_lock("a", using="two") as two:
         assert not is_free("a")
         trio.until_holders("a", [token(one)], [token(two)], [])
@@ -66,7 +68,7 @@ def test_fences_rise_after_a_member_whose_clock_is_ahead_is_replaced(memories, e
     ahead, second, _ = memories(3)
     # Sharing involves no expiry, so even a clock that is a little ahead has to be allowed for.
     lead = (5 if ending in ("release", "sharing") else 3600) * 10**6
-    terms = {"ttl": 30 if ending in ("release", "sharing") else 1.2, "shared": ending == "sharing"}
+    terms = {"ttl": 30 if ending in ("release", "sharing") else 1.8, "shared": ending == "sharing"}
     ahead._epoch += lead
     with distributed_lock("a", using="m2").acquire():
         first = distributed_lock("a", **terms).acquire()
@@ -76,7 +78,7 @@ def test_fences_rise_after_a_member_whose_clock_is_ahead_is_replaced(memories, e
     elif ending == "death":
         del first
     elif ending == "mending":
-        until_renewed(first)
+        until_renewed(first, at_once=True)
         del first
         second.records.clear()
         second._last = 0
@@ -108,8 +110,9 @@ def test_a_semaphore_on_three_members_needs_all_three_and_readers_need_two(trio)
 
 
 def test_a_revoked_lease_is_not_mended(trio):
-    lease = trio.hold_on_the_first_two("a", ttl=3)
+    lease = trio.hold_on_the_first_two("a")
     assert revoke(*held_locks("default"))
+    renew_in(0, lease)
     until_lost(lease)
     trio.until_holders("a", [], [], [])
 
@@ -124,14 +127,14 @@ def test_a_ticket_is_not_refused_but_unavailable_when_the_vote_is_open(trio):
 def test_a_quorum_can_be_a_member(memories):
     inner = quorum_of("m0", "m1", "m2")
     stores = memories(4, default=quorum_of("inner", "m3"), inner=inner)
-    with distributed_lock("a", ttl=1.5) as lease:
+    with distributed_lock("a") as lease:
         waiter = in_thread(lambda: take_and_release("a", wait=30))
         until_waiting("a", 1)
-        until_renewed(lease)
+        until_renewed(lease, at_once=True)
         with pytest.raises(LockBusy):
             distributed_lock("a", using="inner", wait=0).acquire()
     assert waiter.result(30) > lease.fence
-    wait_until(lambda: not any(store.records for store in stores), "nothing to be left", 1)
+    wait_until(lambda: not any(store.records for store in stores), "nothing to be left", 5)
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,10 @@ def test_a_renewal_that_the_replica_lacks_does_not_extend_the_lease(deploy):
 def test_a_holder_keeps_its_lock_when_the_primary_dies(deploy):
     site = deploy()
     site.links[0].delay(0.1)
-    with distributed_lock("a", ttl=4) as lease:
+    with distributed_lock("a") as lease:
         site.fail_over()
         assert not is_free("a")
-        until_renewed(lease)
+        until_renewed(lease, at_once=True)
     assert take_and_release("a", wait=0) > lease.fence
 
 

@@ -11,10 +11,17 @@ from django_dlock.backends.redis.sentinels import Sentinels
 from django_dlock.policy.conf import REDIS, get_backend
 from django_dlock.runtime.flows import run
 from example_project.lab import SentinelGroup, wait_until
-from tests.failover.looking import holders, take_and_release, token, until_renewed
+from tests.failover.looking import (
+    holders,
+    renew_in,
+    take_and_release,
+    token,
+    until_refused,
+    until_renewed,
+)
 from tests.faults.operations import ask, disconnect_replicas, force_failover, is_primary
 from tests.support.children import in_thread
-from tests.support.locks import is_free, until_waiting
+from tests.support.locks import is_free
 from tests.support.stores import sentinel_cache
 
 DB = 1
@@ -60,13 +67,14 @@ def test_holders_and_waiters_carry_on_when_the_primary_fails(deploy, fault):
         async with distributed_lock("a", wait=60) as lease:
             return lease.fence
 
-    with distributed_lock("a", ttl=15) as lease:
+    with distributed_lock("a", ttl=45) as lease:  # Time for several elections.
         waiters = [in_thread(lambda: take_and_release("a", wait=60))]
         waiters.append(in_thread(asyncio.run, wait_on_a_loop()))
-        until_waiting("a", 2)
+        until_refused("a", 2)
+        renew_in(1, lease)  # While the primary is down.
         getattr(old, fault)()
         new = group.wait_for_new_primary(old)
-        until_renewed(lease, times=1)
+        until_renewed(lease, times=1, at_once=True)
         assert holders(new, "a", DB) == [token(lease)]
         assert not any(waiter.done() for waiter in waiters)
     assert min(waiter.result(60) for waiter in waiters) > lease.fence
@@ -76,14 +84,14 @@ def test_holders_and_waiters_carry_on_when_the_primary_fails(deploy, fault):
 @pytest.mark.parametrize("first_call", ["acquire", "renew", "release"])
 def test_each_call_passes_from_a_demoted_primary_to_the_new_one(group, first_call):
     old = group.primary
-    lease = distributed_lock("held", ttl=4.5 if first_call == "renew" else 60).acquire()
+    lease = distributed_lock("held", ttl=60).acquire()
     new = force_failover(group)
     assert is_primary(old)
     if first_call == "acquire":
         with distributed_lock("a", wait=0) as other:
             assert holders(new, "a", DB) == [token(other)]
     elif first_call == "renew":
-        until_renewed(lease)
+        until_renewed(lease, at_once=True)
     lease.release()
     assert holders(new, "held", DB) == []
 
@@ -104,7 +112,7 @@ def test_a_demoted_primary_grants_nothing_though_a_sentinel_still_names_it(group
         assert (holders(old, "a", DB), holders(new, "a", DB)) == ([], [token(lease)])
 
 
-@pytest.mark.usefixtures("no_surveys")
+@pytest.mark.usefixtures("no_surveys", "no_sweeps")
 @pytest.mark.parametrize("call", ["acquire", "renew"])
 def test_a_connection_opened_on_old_news_does_not_count(group, monkeypatch, call):
     old, backend, latest = group.primary, get_backend("default"), Sentinels.primary

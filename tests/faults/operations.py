@@ -40,8 +40,11 @@ def force_failover(group):
     old, leader = group.primary, next(each for each in group.sentinels if each.running)
 
     def promoted():
+        with leader.client() as client:
+            # Read first: a failover that ends before we insist would be followed by a second.
+            busy = "failover_in_progress" in client.sentinel_master(group.service)["flags"]
         _host, port = ask(leader, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", group.service)
-        if int(port) == old.port:
+        if int(port) == old.port and not busy:
             with suppress(ResponseError):  # One is under way, or no replica is fit yet.
                 ask(leader, "SENTINEL", "FAILOVER", group.service)
         return int(port) != old.port
