@@ -26,7 +26,7 @@ def test_the_samples_run_and_leave_nothing_held(page, sqlite, memory_store):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/backends.md"])
-def test_the_sample_settings_work(page, sqlite, servers, settings):
+def test_the_sample_settings_work(page, sqlite, servers, redis_store, settings):
     for block in [block for block in samples(page) if "DLOCK =" in block]:
         chosen = {"CACHES": settings.CACHES}
         exec(block.replace("localhost:6379", f"127.0.0.1:{servers.redis.port}"), chosen)

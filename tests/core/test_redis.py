@@ -84,8 +84,8 @@ def test_the_cache_and_the_locks_do_not_touch_each_other(settings, servers):
         ({"sessions": "redis://localhost:{port}/1"}, {"cache": "sessions"}),
     ],
 )
-def test_a_database_that_a_cache_uses_is_refused(settings, servers, aliases, option):
-    port = servers.redis.port
+def test_a_database_that_a_cache_uses_is_refused(settings, stack, aliases, option):
+    port = stack.enter_context(Redis()).port
     settings.SESSION_CACHE_ALIAS = "sessions"
     settings.CACHES = settings.CACHES | {
         n: cache(url.format(port=port)) for n, url in aliases.items()
@@ -118,7 +118,7 @@ def test_a_server_that_may_evict_locks_is_refused(settings, stack):
 def test_a_full_server_keeps_renews_and_hands_back_its_locks(settings, stack):
     server = stack.enter_context(Redis("--maxmemory-policy", "volatile-lru"))
     settings.DLOCK = {"default": redis_alias(server.url())}
-    with distributed_lock("a", ttl=1.5) as lease:
+    with distributed_lock("a", ttl=2) as lease:
         server.client().config_set("maxmemory", 1)
         with pytest.raises(LockUnavailable, match="OOM"):
             is_free("b")
@@ -133,8 +133,9 @@ def test_a_server_that_has_forgotten_the_script_is_given_it_again(redis_store):
     assert redis_store.size() == 0
 
 
-def test_a_crowd_on_many_names_shares_few_connections(redis_store):
-    client = redis_store.clients[0]
+def test_a_crowd_on_many_names_shares_few_connections(settings, stack):
+    server = stack.enter_context(Redis())  # On the shared one, earlier tests' sweeps connect too.
+    settings.DLOCK, client = {"default": redis_alias(server.url())}, server.client()
     before, count = client.info("clients")["connected_clients"], 3 * CONNECTIONS
 
     async def main():
@@ -153,4 +154,4 @@ def test_a_crowd_on_many_names_shares_few_connections(redis_store):
         return opened
 
     assert asyncio.run(main()) <= CONNECTIONS + 1
-    assert redis_store.size() == 0
+    assert client.dbsize() == 0
