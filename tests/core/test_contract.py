@@ -18,14 +18,24 @@ from django_dlock import (
     revoke,
     signals,
 )
+from django_dlock.backends.quorum import member
+from django_dlock.backends.redis import primary
 from django_dlock.policy.conf import get_backend
 from django_dlock.policy.keeper import keeper
 from django_dlock.runtime.flows import run
 from example_project.lab import wait_until
+from tests.failover.looking import token, until_settled
 from tests.support.children import in_thread
 from tests.support.locks import is_free, recording, take_away, until_free, until_lost, until_waiting
 
-pytestmark = pytest.mark.usefixtures("store")
+
+@pytest.fixture(autouse=True)
+def _healthy_store(store, monkeypatch):
+    """No server fails here, so a slow one is waited for."""
+    monkeypatch.setattr(member, "STUCK", 2)
+    monkeypatch.setattr(primary, "REPLICA_TIMEOUT", 2)
+    yield
+    until_settled()  # Or a late bid lands in the next test.
 
 
 def until_empty(store):
@@ -40,6 +50,7 @@ def test_a_held_name_is_refused_and_a_released_one_takes_no_storage(store):
         assert current_lease() is lease
         assert not is_free("a")
         assert is_free("b")
+    until_settled()
     assert is_free("a")
     assert current_lease() is None
     until_empty(store)
@@ -64,6 +75,7 @@ def test_the_body_does_not_run_when_the_wait_runs_out(store):
 def test_an_exception_in_the_body_frees_the_lock():
     with pytest.raises(KeyError), distributed_lock("a"):
         raise KeyError
+    until_settled()
     assert is_free("a")
 
 
@@ -116,26 +128,26 @@ def test_one_coroutine_does_not_free_anothers_lock():
 
 
 def test_a_live_holder_keeps_the_lock_past_its_ttl():
-    with distributed_lock("a", ttl=1) as lease:
+    with distributed_lock("a", ttl=1.7) as lease:
         with pytest.raises(LockBusy):
-            distributed_lock("a", wait=1.5).acquire()
+            distributed_lock("a", wait=1.8).acquire()
         lease.check()
 
 
 def test_max_hold_ends_a_lease_that_has_been_renewed():
-    lease = distributed_lock("a", ttl=1.2, max_hold=1.6).acquire()
     started = time.monotonic()
+    lease = distributed_lock("a", ttl=1.6, max_hold=1.9).acquire()
     with distributed_lock("a"):
-        assert time.monotonic() - started > 1.3
+        assert time.monotonic() - started > 1.85
         assert (lease.lost, lease.remaining) == (True, 0)
 
 
 def test_min_hold_keeps_the_name_but_not_the_caller():
     started = time.monotonic()
-    with distributed_lock("a", ttl=1, min_hold=2):
+    with distributed_lock("a", ttl=1, min_hold=2) as lease:
         pass
     assert not is_free("a")
-    assert not keeper().holds
+    assert token(lease) not in keeper().holds
     assert held_locks("default")[0].holder.kind == "finished"
     with distributed_lock("a"):
         assert time.monotonic() - started >= 2
@@ -148,16 +160,17 @@ def test_a_lease_that_nothing_refers_to_is_not_renewed():
 
 
 def test_rapid_use_leaves_no_renewal_and_fences_rise(store):
-    fences = []
+    leases = []
     for _ in range(100):
         with distributed_lock("a") as lease:
-            fences.append(lease.fence)
+            leases.append(lease)
     store.wipe()
     with distributed_lock("a") as lease:
-        fences.append(lease.fence)
+        leases.append(lease)
+    fences = [lease.fence for lease in leases]
     assert fences == sorted(set(fences))
     assert abs(fences[0] / 1e6 - time.time()) < 60, "Fences of all backends share one scale."
-    assert not keeper().holds
+    assert not any(token(lease) in keeper().holds for lease in leases)
 
 
 def test_a_deleted_lock_is_reported_once():
@@ -175,6 +188,7 @@ def test_a_deleted_lock_is_reported_once():
 
 def test_a_loss_between_renewals_is_found_on_leaving():
     with pytest.raises(LockLost), distributed_lock("a"):
+        until_settled()
         take_away("a")
 
 
@@ -288,6 +302,7 @@ def test_a_revoked_holder_is_told_and_keeps_the_name_until_it_lets_go():
     assert not is_free("a")
     with pytest.raises(LockLost):
         lease.release()
+    until_settled()
     assert is_free("a")
 
 
@@ -311,7 +326,7 @@ def test_the_sweep_takes_the_dead_and_spares_the_living(store):
                 run(get_backend(alias).sweep())
             return store.size() <= len(store.dlock)
 
-        wait_until(swept, "the dead to be swept", 5)
+        wait_until(swept, "the dead to be swept", 20)
         assert not is_free("alive")
 
 

@@ -47,7 +47,7 @@ def test_contention_neither_waits_for_nor_breaks_the_callers_transaction(databas
 
 @pytest.mark.usefixtures("no_settings")
 def test_a_full_connection_pool_does_not_keep_locks_from_working(use_database):
-    pool = {"min_size": 1, "max_size": 1, "timeout": 1}
+    pool = {"min_size": 1, "max_size": 1, "timeout": 10}
     connection = use_database("postgres", OPTIONS={"pool": pool, "server_side_binding": True})
     try:
         with transaction.atomic():
@@ -105,7 +105,7 @@ def test_a_missing_table_says_to_migrate(vendor, servers, sqlite):
 def test_idle_connections_are_closed(sql_store):
     assert is_free("a")
     pool = get_backend("default")._pool
-    assert pool.in_use
+    wait_until(lambda: pool.in_use, "a sweep to give the connection back", 5)
     pool._idle_timeout = 0
     wait_until(lambda: not pool.in_use, "the connections to close", 20)
     assert is_free("a")

@@ -20,6 +20,7 @@ from django_dlock.backends.database.mysql import MySQLSession
 from django_dlock.backends.database.rows import Row
 from django_dlock.backends.inbox import Listener, inbox
 from django_dlock.backends.pool import THREADS
+from django_dlock.backends.redis.channel import Channel
 from django_dlock.backends.rules import FORMAT, HELD, WAITING, Bid, Entry, Record
 from django_dlock.policy import keeper
 from django_dlock.policy.conf import get_backend
@@ -70,8 +71,11 @@ def test_an_interrupt_that_cuts_the_exit_short_leaves_no_renewal(memory_store, m
 
 
 def wait_until_an_alarm(pipe):
-    def alarm(*args):
-        raise TimeoutError("the user's own")
+    def alarm(number, frame):
+        # Only while it blocks. Python drops what is raised in a finaliser, for one.
+        if frame.f_code in (Channel.run.__code__, Listen.run.__code__):
+            raise TimeoutError("the user's own")
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
 
     signal.signal(signal.SIGALRM, alarm)
     with pytest.raises(TimeoutError, match="the user's own"):

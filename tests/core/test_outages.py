@@ -9,8 +9,9 @@ from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.base import Backend
 from django_dlock.policy.keeper import keeper
 from example_project.lab import wait_until
+from tests.failover.looking import until_refused
 from tests.support.children import in_thread
-from tests.support.locks import hold, is_free, until_lost, until_waiting
+from tests.support.locks import hold, is_free, until_lost
 
 
 def test_a_store_that_is_down_is_unavailable_and_the_body_does_not_run(link):
@@ -109,7 +110,7 @@ def test_a_waiter_rides_out_a_short_outage(link, child):
     holder = child(hold, "a", {}, **link.direct)
     holder.receive()
     waiter = in_thread(distributed_lock("a", wait=60).acquire)
-    until_waiting("a", 1)
+    until_refused("a", 1)
     link.cut()
     holder.send()
     holder.receive()
@@ -121,7 +122,7 @@ def test_a_waiter_gives_up_on_a_long_outage(link, child, monkeypatch):
     monkeypatch.setattr(Backend, "outage", 0.5)
     child(hold, "a", {}, **link.direct).receive()
     waiter = in_thread(distributed_lock("a", wait=None).acquire)
-    until_waiting("a", 1)
+    until_refused("a", 1)
     link.cut()
     assert isinstance(waiter.exception(30), LockUnavailable)
 
@@ -132,10 +133,10 @@ def test_a_silent_store_does_not_starve_another(link, settings):
         "near": {"BACKEND": "django_dlock.backends.locmem.LocMemBackend"},
     }
     far = distributed_lock("a", ttl=0.9).acquire()
-    with distributed_lock("a", using="near", ttl=0.9) as near:
+    with distributed_lock("a", using="near", ttl=1.7) as near:
         link.blackhole()
         until_lost(far)
-        time.sleep(1)  # Longer than its lease, with the other renewal still hanging.
+        time.sleep(1.1)  # Past its first deadline, with the other renewal still hanging.
         near.check()
     link.heal()
 

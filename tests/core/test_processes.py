@@ -1,5 +1,6 @@
 """What every backend promises across processes that race, die, freeze and fork."""
 
+import math
 import os
 import subprocess
 import sys
@@ -8,6 +9,10 @@ import time
 import pytest
 
 from django_dlock import LockBusy, distributed_lock, held_locks
+from django_dlock.backends.rules import Bid
+from django_dlock.policy.conf import get_backend
+from django_dlock.policy.keeper import Keeper
+from django_dlock.runtime.flows import run
 from example_project.lab import wait_until
 from tests.support import children
 from tests.support.locks import hold, is_free, until_waiting
@@ -72,13 +77,13 @@ def test_dead_waiters_expire_together(shared_store, child):
 
 
 def fork_inside_a_lock(pipe):
-    with distributed_lock("a", ttl=1) as lease:
+    with distributed_lock("a", ttl=1.7) as lease:
         pid = os.fork()
         if pid == 0:
             with pytest.raises(LockBusy), distributed_lock("a", wait=0):
                 pass
-            with distributed_lock("b", ttl=1) as own:
-                wait_until(lambda: own.holds[0].deadline > own.holds[0].granted + 1.2, "a renewal")
+            with distributed_lock("b", ttl=1.7) as own:
+                wait_until(lambda: own.holds[0].deadline > own.holds[0].granted + 1.7, "a renewal")
         else:
             assert os.waitpid(pid, 0)[1] == 0
             lease.check()
@@ -102,13 +107,25 @@ def test_a_client_with_a_fast_clock_in_another_zone_is_refused(sql_store, child,
         assert not child(try_with_a_fast_clock, USE_TZ=use_tz, TIME_ZONE="Asia/Tokyo").receive()
 
 
-def test_the_dead_are_swept_in_the_course_of_normal_use(main_store, child):
-    holder = child(hold, "dead", {"ttl": 0.3})
+def hold_and_go_on_locking(pipe):
+    with distributed_lock("other"):
+        pipe.send(None)
+        while not pipe.poll(0.2):  # A sweep that finds no idle connection waits for the next use.
+            assert is_free("brief")
+
+
+def test_the_dead_are_swept_in_the_course_of_normal_use(main_store, child, monkeypatch):
+    # The backends of earlier tests would sweep too.
+    monkeypatch.setattr(Keeper, "_sweep", lambda *_: math.inf)
+    holder = child(hold, "dead", {})
     holder.receive()
     holder.kill()
+    backend = get_backend("default")
+    [entry] = run(backend.read("dead"))["dead"].entries
+    assert run(backend.renew([Bid("dead", entry.token, ttl=0.01)])) == [True]
     wait_until(lambda: not held_locks(), "the lock to expire")
     assert main_store.size() == 1
-    user = child(hold, "other", {})
+    user = child(hold_and_go_on_locking)
     user.receive()
     wait_until(lambda: main_store.size() == 1, "the sweep", 20)
     assert not is_free("other")
@@ -130,9 +147,9 @@ def add():
             total = before + 1
 gevent.joinall([gevent.spawn(add) for _ in range(30)], raise_error=True)
 
-with distributed_lock("a", ttl=1) as lease:
+with distributed_lock("a", ttl=1.7) as lease:
     waiter = gevent.spawn(add)
-    time.sleep(1.3)
+    time.sleep(1.75)
     waiter.kill()
     lease.check()
 with distributed_lock("a", wait=0):
