@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 entered: ContextVar[tuple["ref[Lease]", ...]] = ContextVar("dlock_entered", default=())
 _probe: ContextVar[object] = ContextVar("dlock_probe")
 
+#: The longest that a task takes to suspend once it has given work to a thread, on a busy machine.
+SUSPENSION = 2.0
+
 running_loop = asyncio._get_running_loop  # The same as get_running_loop(), without raising.
 
 
@@ -62,7 +65,7 @@ def _awaits_us(task: object) -> bool:
     # asyncio.to_thread() names no caller. Look for our context in the frames that the task is
     # suspended in, giving it a moment to suspend.
     coroutine: Any = task.get_coro()
-    limit = now() + 0.05
+    limit = now() + SUSPENSION
     while getattr(coroutine, "cr_running", False) and now() < limit:
         time.sleep(0.0002)
     frames = []

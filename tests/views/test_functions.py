@@ -4,6 +4,8 @@ import asyncio
 import functools
 import inspect
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
@@ -279,6 +281,21 @@ def test_the_sync_code_that_a_holder_awaits_may_enter_and_its_tasks_may_not():
                 await asyncio.create_task(stranger)
 
     async_to_sync(outer)(7)
+
+
+def test_awaited_code_may_enter_though_its_holder_is_slow_to_suspend():
+    class Slow(ThreadPoolExecutor):
+        def submit(self, *args):
+            future = super().submit(*args)
+            time.sleep(0.2)
+            return future
+
+    @lock
+    async def outer(pk):
+        asyncio.get_running_loop().set_default_executor(Slow())
+        return await asyncio.to_thread(lock(plain))
+
+    assert asyncio.run(outer(7)) == "item:7"
 
 
 def test_a_function_that_times_out_is_held_until_its_thread_ends():
