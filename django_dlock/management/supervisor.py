@@ -53,6 +53,8 @@ def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: 
             _signal_group(child, signals.pop(0))
         with suppress(subprocess.TimeoutExpired):
             status = child.wait(POLL)
+            if status == -signal.SIGKILL and time.monotonic() >= deadline:
+                break  # The watchdog did that while we were held up.
             return status if status >= 0 else 128 - status
     _signal_group(child, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):

@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 from io import StringIO
 
 import pytest
@@ -141,4 +142,10 @@ def test_run_works_from_another_thread_and_beside_other_readers(memory_store, ta
 
 
 def test_max_hold_ends_the_command(memory_store):
+    assert "was lost" in dlock("run", "job", "--max-hold=1.5", "--", "sleep", "100", status=70)
+
+
+def test_a_command_that_the_watchdog_ends_first_is_reported_as_lost(memory_store, monkeypatch):
+    wait = subprocess.Popen.wait
+    monkeypatch.setattr(subprocess.Popen, "wait", lambda child, timeout=None: wait(child, 30))
     assert "was lost" in dlock("run", "job", "--max-hold=1.5", "--", "sleep", "100", status=70)
