@@ -7,6 +7,8 @@ import pytest
 from redis import ResponseError
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
+from django_dlock.backends.redis import sentinels
+from django_dlock.backends.redis import server as redis_server
 from django_dlock.backends.redis.sentinels import Sentinels
 from django_dlock.policy.conf import REDIS, get_backend
 from django_dlock.runtime.flows import run
@@ -122,7 +124,7 @@ def test_a_connection_opened_on_old_news_does_not_count(group, monkeypatch, call
     old.kill()
     old.start()  # Empty, and a primary for all that it knows. The new one has no replica.
 
-    def from_before_the_failover(sentinels):
+    def from_before_the_failover(*_):
         """What a thread has in hand that was paused between asking and connecting."""
         monkeypatch.setattr(Sentinels, "primary", latest)
         return (old.host, old.port), ""
@@ -137,9 +139,8 @@ def test_a_connection_opened_on_old_news_does_not_count(group, monkeypatch, call
         assert "cmdstat_evalsha" in old.info("commandstats")
 
 
-def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(deploy):
-    group = deploy(replicas=2)
-    chosen, laggard = group.replicas
+def hold_back(group, laggard):
+    """Keep a replica from being elected, and from following the one that is."""
     leader = group.sentinels[0]
     ask(leader, "SENTINEL", "SET", group.service, "failover-timeout", 60_000)
     ask(laggard, "CONFIG", "SET", "replica-priority", 0)
@@ -151,10 +152,42 @@ def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(depl
 
     hurry(leader, "INFO-PERIOD")
     wait_until(lambda: 0 in priorities(), "the Sentinel to see the priority")
+
+
+def test_the_new_primary_is_used_while_another_replica_is_slow_to_follow_it(deploy):
+    group = deploy(replicas=2)
+    chosen, laggard = group.replicas
+    hold_back(group, laggard)
     assert force_failover(group) is chosen
-    with distributed_lock("a", wait=0) as lease, leader.client() as client:
+    with distributed_lock("a", wait=0) as lease, group.sentinels[0].client() as client:
         assert holders(chosen, "a", DB) == [token(lease)]
         assert "failover_in_progress" in client.sentinel_master(group.service)["flags"]
+
+
+def test_a_replica_that_came_back_unseen_and_was_elected_is_found(deploy, monkeypatch):
+    monkeypatch.setattr(redis_server, "SURVEY_INTERVAL", 0)
+    group = deploy(replicas=2)
+    old, (chosen, laggard) = group.primary, group.replicas
+    hold_back(group, laggard)
+    chosen.kill()
+    wait_until(lambda: old.info("replication")["connected_slaves"] == 1, "the replica to be missed")
+    take_and_release("a")
+    group.start()
+    assert force_failover(group) is chosen
+    with distributed_lock("a", wait=0) as lease:  # The laggard would acknowledge for the old one.
+        assert holders(chosen, "a", DB) == [token(lease)]
+
+
+@pytest.mark.usefixtures("no_sweeps")
+def test_a_primary_with_its_replica_goes_on_without_the_sentinels(group, monkeypatch):
+    monkeypatch.setattr(redis_server, "SURVEY_INTERVAL", 0)
+    monkeypatch.setattr(sentinels, "REST", 600)
+    take_and_release("a")
+    for sentinel in group.sentinels:
+        sentinel.kill()
+    take_and_release("a")
+    monkeypatch.setattr(Sentinels, "_view", lambda *_: pytest.fail("A silent one was asked again."))
+    take_and_release("a")
 
 
 def test_a_grant_that_a_hung_replica_lacks_is_unavailable_and_undone(group):

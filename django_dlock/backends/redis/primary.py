@@ -116,9 +116,11 @@ class Primary:
                 raise self._no_info(replication)
             online = replication.count(b"state=online")
             elected, doubt = server.address, ""
-            # Nobody can have taken over while all its replicas still follow it.
-            if self._sentinels and not 0 < server.replicas <= online:
-                elected, doubt = yield Blocking(self.pool.executor, self._sentinels.primary)
+            if self._sentinels:
+                # While our replicas all follow it, only one that we never saw can have taken over.
+                presumed = server.address if 0 < server.replicas <= online else None
+                ask = self._sentinels.primary
+                elected, doubt = yield Blocking(self.pool.executor, ask, presumed)
             if elected == server.address and not doubt:
                 server.note(online, memory, waited=server is waited_on)
                 self.server = server
