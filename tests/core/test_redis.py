@@ -7,8 +7,12 @@ from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
+from django_dlock.backends.redis import primary
 from django_dlock.backends.redis.primary import CONNECTIONS
-from django_dlock.policy.conf import REDIS
+from django_dlock.backends.rules import Bid
+from django_dlock.policy.conf import REDIS, get_backend
+from django_dlock.runtime.flows import run
+from django_dlock.runtime.process import new_token
 from example_project.lab import Redis, wait_until
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_waiting
@@ -131,6 +135,15 @@ def test_a_server_that_has_forgotten_the_script_is_given_it_again(redis_store):
     with distributed_lock("a"):
         redis_store.server.client().script_flush()
     assert redis_store.size() == 0
+
+
+def test_the_shortest_wait_is_one_that_no_server_rounds_down_to_for_ever(redis_store, monkeypatch):
+    sent, pack = [], primary.pack_command
+    monkeypatch.setattr(primary, "pack_command", lambda words: sent.append(words) or pack(words))
+    bid = Bid("a", new_token(), 30, "[]")
+    run(get_backend("default").acquire(bid, block_for=0))
+    [timeout] = [words[2] for words in sent if words[0] == b"BLPOP" and bid.token in str(words)]
+    assert float(timeout) > 0.001
 
 
 def test_a_crowd_on_many_names_shares_few_connections(settings, stack):
