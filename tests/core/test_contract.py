@@ -281,15 +281,15 @@ def test_cancellation_at_any_stage_leaves_nothing(store):
 
 
 def test_the_list_shows_holder_times_and_queue():
-    with distributed_lock("a", ttl=20) as lease:
+    with distributed_lock("a", ttl=600) as lease:
         waiter = in_thread(lambda: distributed_lock("a").acquire().release())
         until_waiting("a", 1)
         [info] = held_locks("default")
     waiter.result(30)
-    assert (info.name, info.using, info.mode, info.ttl) == ("a", "default", "exclusive", 20)
+    assert (info.name, info.using, info.mode, info.ttl) == ("a", "default", "exclusive", 600)
     assert info.holder.source == f"{__name__}.test_the_list_shows_holder_times_and_queue"
     assert info.fence >= lease.fence
-    assert info.held_for + info.remaining == pytest.approx(20, abs=0.1)
+    assert info.held_for + info.remaining == pytest.approx(600, abs=0.1)
     assert "<lambda>" in info.queue[0].holder.source
     assert lease.holds[0].bid.token not in repr(info)
 
