@@ -4,7 +4,7 @@ import pytest
 
 from django_dlock import distributed_lock, held_locks
 from example_project.lab import Redis, wait_until
-from tests.failover.looking import quorum_of, take_and_release, until_renewed
+from tests.failover.looking import quorum_of, take_and_release, until_renewed, until_settled
 from tests.faults.topologies import ROWS
 from tests.support.children import Value, in_thread
 from tests.support.locks import hold, is_free, until_waiting
@@ -89,5 +89,6 @@ def test_a_switch_that_skips_the_quorum_has_two_holders(use, stack, databases, c
     use(databases=databases, **during)
     child(hold, "switch", {"ttl": 3}, DLOCK=before).receive()
     assert not is_free("switch")
+    until_settled()  # The failed attempt is undone in the background.
     use(**after)
     assert is_free("switch")
