@@ -184,20 +184,25 @@ def _withdraw(backend: Backend, bid: Bid, error: BaseException) -> Flow[None]:
 def _held_already(
     backend: Backend, names: tuple[str, ...], terms: Terms, reenter: bool
 ) -> dict[str, Hold]:
-    """The caller's own holds on the names, and those that only wait for its transaction to end."""
+    """The caller's own holds on the names, and those that only wait for its transaction to end.
+
+    A lost hold is none: the caller is stopped, or with on_lost="log" has to take the name again.
+    """
     held = {
         name: hold
         for transaction in open_transactions()
         for name in names
-        if (hold := transaction.holds.get((backend, name))) and not (hold.leases or hold.inherited)
+        if (hold := transaction.holds.get((backend, name)))
+        and not (hold.leases or hold.inherited or hold.lost)
     }
     wanted = set(names)
     for lease in own_leases() if reenter else ():
-        held.update(
-            (hold.bid.name, hold)
-            for hold in lease.holds
-            if hold.bid.name in wanted and hold.backend.alias.name == terms.using
-        )
+        for hold in lease.holds:
+            if hold.bid.name in wanted and hold.backend.alias.name == terms.using:
+                if not hold.lost:
+                    held[hold.bid.name] = hold
+                elif lease.guards_sql:
+                    raise hold.error()
     for name, hold in held.items():
         has, wants = hold.bid.limit or math.inf, terms.limit or math.inf
         if has != 1 and (hold.bid.shared != terms.shared or has > wants):

@@ -1,14 +1,15 @@
 """A holder that has lost its lock can neither query nor commit."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import OperationalError, transaction
 from django.db.transaction import TransactionManagementError, atomic
 
-from django_dlock import LockLost, current_lease, distributed_lock
+from django_dlock import LockBusy, LockLost, current_lease, distributed_lock
+from django_dlock.testing import held_by_other, lose_lock
 from tests.app.models import Event
 from tests.support.children import in_thread
 from tests.support.locks import is_free, take_away, until_free, until_lost
@@ -177,6 +178,24 @@ def test_a_lock_that_only_logs_its_loss_stops_nothing(sqlite):
         expire(lease)
         write("kept")
     assert committed() == ["kept"]
+
+
+@pytest.mark.parametrize("on_lost", ["log", "raise"])
+@pytest.mark.parametrize("nested", [False, True], ids=["after the block", "inside the block"])
+def test_a_lost_lock_that_only_logs_has_to_be_taken_again(sqlite, nested, on_lost):
+    again = distributed_lock("stock", wait=0, on_lost=on_lost)
+    with atomic(), ExitStack() as first:
+        lease = first.enter_context(distributed_lock("stock", on_lost="log"))
+        if not nested:
+            first.close()
+        lose_lock(lease)
+        with held_by_other("stock"), pytest.raises(LockBusy), again:
+            pytest.fail("The body ran.")
+        with again as second:
+            assert second.fence > lease.fence
+        with again as third:  # The transaction has it now.
+            assert third.fence == second.fence
+    assert is_free("stock")
 
 
 def test_other_threads_go_on_working(sqlite):
