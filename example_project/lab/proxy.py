@@ -1,5 +1,6 @@
 """A TCP proxy that fails on request, the ways a network does."""
 
+import re
 import socket
 import threading
 import time
@@ -8,6 +9,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from .ports import HOST, PortClaim
+
+#: For `blackhole_at`. On MySQL, django_dlock commits under a short lease by turning autocommit on.
+COMMIT = rb"\bCOMMIT\b|autocommit = IF\(UTC"
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ def _shut_down(connection: socket.socket) -> None:
 
 
 class Proxy:
-    """Forwards its own `port` to the loopback `target_port`. Faults add up until `heal()`."""
+    """Forwards its own `port` to the loopback `target_port`. Faults last until `heal()`."""
 
     host = HOST
 
@@ -45,6 +49,9 @@ class Proxy:
         self._delay = 0.0
         self._silent = False
         self._dropping_replies = False
+        self._last_request: tuple[bytes, threading.Event] | None = None
+        #: How many times clients have sent something.
+        self.requests = 0
 
     def __enter__(self) -> Self:
         return self.start()
@@ -83,18 +90,25 @@ class Proxy:
         """Pass nothing either way. As with TCP's retransmissions, it arrives after `heal()`."""
         self._silent = True
 
+    def blackhole_at(self, request: bytes) -> threading.Event:
+        """Go silent just before a request that matches this pattern. The event says when."""
+        self._last_request = request, (reached := threading.Event())
+        return reached
+
     def delay(self, seconds: float) -> None:
         """Hold what passes, in each direction: a round trip grows by twice `seconds`."""
         self._delay = seconds
 
     def drop_replies(self) -> None:
-        """Deliver requests and discard the answers."""
-        self._dropping_replies = True
+        """Deliver requests, those held back too, and discard the answers."""
+        with self._changed:
+            self._dropping_replies, self._silent = True, False
+            self._changed.notify_all()
 
     def heal(self) -> None:
         """End all faults. A connection that lost a reply is closed, since TCP never skips bytes."""
         with self._changed:
-            self._delay = 0
+            self._delay, self._last_request = 0, None
             self._silent = self._dropping_replies = False
             for link in self._links:
                 if link.lost_replies:
@@ -133,6 +147,12 @@ class Proxy:
                     self._links.discard(link)
                 link.sever()
 
+    def _see_request(self, data: bytes) -> None:
+        self.requests += 1
+        if self._last_request and re.search(self._last_request[0], data):
+            self._silent = True
+            self._last_request[1].set()
+
     def _pump(self, link: _Link, source: socket.socket, sink: socket.socket) -> None:
         try:
             while True:
@@ -140,6 +160,8 @@ class Proxy:
                 if self._delay:
                     time.sleep(self._delay)
                 with self._changed:
+                    if data and source is link.client:
+                        self._see_request(data)
                     self._changed.wait_for(lambda: link.severed or not self._silent)
                     if link.severed:
                         return
