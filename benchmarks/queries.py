@@ -11,20 +11,15 @@ from typing import Any
 import django
 from django.conf import settings
 from django.db import connection, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_dlock.policy import transactions
+from django_dlock.db import patches
 
 ROUNDS, CALLS = 200, 20
 
 
 def switch(methods: dict[str, Any]) -> None:
-    for name, method in methods.items():
-        setattr(_owner(name), name, method)
-
-
-def _owner(name: str) -> type:
-    return transaction.Atomic if name == "__exit__" else BaseDatabaseWrapper
+    for cls, method in patches.replacements:
+        setattr(cls, method.__name__, methods[method.__name__])
 
 
 def seconds_per_call(work: Callable[[], object]) -> float:
@@ -38,8 +33,8 @@ def seconds_per_call(work: Callable[[], object]) -> float:
 
 def compare(work: Callable[[], object]) -> tuple[float, float]:
     """Django's own time, and the median of what ours adds. They alternate, to cancel out noise."""
-    theirs = vars(transactions._django)
-    ours = {name: getattr(_owner(name), name) for name in theirs}
+    theirs = vars(patches.originals)
+    ours = {method.__name__: method for _cls, method in patches.replacements}
     plain, added = [], []
     for number in range(ROUNDS):
         times = {}

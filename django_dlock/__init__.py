@@ -1,5 +1,6 @@
 """Distributed locks for Django views, Celery tasks and plain code."""
 
+from django_dlock.db.patches import install
 from django_dlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_dlock.lock import DistributedLock, aresume_lease, distributed_lock, resume_lease
 from django_dlock.policy.inspection import LockInfo, force_release, held_locks, revoke
@@ -21,3 +22,5 @@ __all__ = [
     "resume_lease",
     "revoke",
 ]
+
+install()

@@ -1,5 +1,8 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
+from django.conf import settings
 from django.utils.translation import gettext_lazy as _
+
+from django_dlock.db.snapshots import track_user_model
 
 
 class DlockConfig(AppConfig):
@@ -8,3 +11,6 @@ class DlockConfig(AppConfig):
 
     def ready(self) -> None:
         from django_dlock import checks  # noqa: F401
+
+        if apps.is_installed("django.contrib.auth"):
+            track_user_model(apps.get_model(settings.AUTH_USER_MODEL))

@@ -5,8 +5,7 @@ refers to the response any more.
 """
 
 import math
-import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from contextlib import AsyncContextDecorator, ContextDecorator, suppress
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -16,6 +15,8 @@ from django.http import StreamingHttpResponse
 from django.template.response import SimpleTemplateResponse
 
 from django_dlock.adapters import views
+from django_dlock.adapters.pending import PendingCall, end_with_request
+from django_dlock.adapters.requests import Serving
 from django_dlock.adapters.routines import Heir, Inside, aiterate, drop, iterate, mark_idle
 from django_dlock.policy.lease import Lease
 
@@ -31,7 +32,7 @@ def extend(lease: Lease, result: Any, request: Any) -> Any:
         return result
     if isinstance(result, SimpleTemplateResponse):
         if not result.is_rendered:
-            _Rendering(Heir(lease), result, request)
+            _Rendering(lease, result, request)
         return result
     if isinstance(result, StreamingHttpResponse):
         _hold_while_streaming(Heir(lease), result, request)
@@ -53,62 +54,30 @@ def extend(lease: Lease, result: Any, request: Any) -> Any:
 async def _await(lease: Lease, coroutine: Awaitable[Any], request: Any) -> Any:
     mark_idle(lease, math.inf)
     async with lease:
-        return extend(lease, await coroutine, request)
+        with Serving(lease, request):
+            return extend(lease, await coroutine, request)
 
 
-def _end_with_request(lease: Lease, request: Any) -> None:
-    """Django closes the request with whichever response it sends, even if that is not ours."""
-    request.close = partial(_close_request, request, request.close, weakref.ref(lease))
+class _Rendering(PendingCall):
+    __slots__ = ()
 
-
-def _close_request(request: Any, close: Any, reference: weakref.ref[Lease]) -> None:
-    vars(request).pop("close", None)  # It refers back to the request.
-    if (lease := reference()) and not lease.released:
-        drop(lease)
-    close()
-
-
-class _Rendering:
-    """Stands in for a response's render(), once."""
-
-    __slots__ = ("_inner", "_lease", "_response")
-
-    def __init__(self, lease: Heir, response: Any, request: Any) -> None:
-        self._lease = lease
-        self._response = response
-        self._inner = response.__dict__.get("render")  # Another lock's.
-        response.render = self.render
+    def __init__(self, lease: Lease, response: Any, request: Any) -> None:
+        PendingCall.__init__(self, lease, response, "render", request)
         response._resource_closers.append(self.close)
-        request = views.djangos_own(request)
-        if request is not None and request.resolver_match:
-            _end_with_request(lease, request)
-        # Whoever called the view may take the name again before rendering, or never render.
-        lease.parked = True
-        lease.step_in()
 
-    def render(self) -> Any:
-        response = self._response
-        # Rendering may pickle the response for a cache, so nothing of ours can stay on it.
-        if self._inner:
-            response.render = self._inner
-        else:
-            del response.render
+    def run(self, call: Callable[[], Any]) -> Any:
         with suppress(ValueError):  # The response has been closed.
-            response._resource_closers.remove(self.close)
-        lease = self._lease
-        lease.step_out()
-        lease.parked = False
-        mark_idle(lease, math.inf)
-        with lease:
-            return response.render()
+            self.target._resource_closers.remove(self.close)
+        with self.lease, Serving(self.lease, self.request):
+            return call()
 
     def close(self) -> None:
-        drop(self._lease)
+        drop(self.lease)
 
 
 def _hold_while_streaming(lease: Lease, response: Any, request: Any) -> None:
     if request is not None:
-        _end_with_request(lease, views.djangos_own(request))
+        end_with_request(lease, views.djangos_own(request))
     # Setting streaming_content would keep a FileResponse from using the server's sendfile().
     if response.is_async:
         response._iterator = aiterate(lease, _aread(lease, response._iterator))

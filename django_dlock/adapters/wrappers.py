@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -10,6 +11,7 @@ from django.db import transaction
 
 from django_dlock.adapters import routines, views
 from django_dlock.adapters.call import REFUSALS, Call, Locked
+from django_dlock.adapters.requests import Serving
 from django_dlock.adapters.results import extend
 from django_dlock.policy import claims
 from django_dlock.policy.lease import Lease
@@ -48,16 +50,18 @@ def wrap_function(locked: Locked, function: Any, bound: Any) -> Any:
         if lease is None:
             return function(*args, **kwargs)
         # No variable holds the result, so a traceback cannot keep it, and its lock, alive.
-        with lease:
+        with lease, Serving(lease, call.request) as serving:
             if database:
-                return extend(lease, _run_guarded(call, lease, database), call.request)
+                claims.guard(lease, database)
+            serving.read_again()
+            if database:
+                return extend(lease, _run_guarded(call, database), call.request)
             return extend(lease, function(*args, **kwargs), call.request)
 
     return wrapper
 
 
-def _run_guarded(call: Call, lease: Lease, database: str) -> Any:
-    claims.guard(lease, database)
+def _run_guarded(call: Call, database: str) -> Any:
     result = call.function(*call.args, **call.kwargs)
     if views.answers_an_exception(result):
         transaction.set_rollback(True, database)
@@ -93,7 +97,10 @@ async def _run_async(call: Call) -> Any:
     if lease is None:
         return await _settled(call.function(*call.args, **call.kwargs))
     async with lease:
-        return extend(lease, await _settled(call.function(*call.args, **call.kwargs)), call.request)
+        with Serving(lease, call.request) as serving:
+            await serving.aread_again()
+            body = partial(call.function, *call.args, **call.kwargs)
+            return extend(lease, await _settled(body()), call.request)
 
 
 async def _take_async(call: Call) -> Lease | None:

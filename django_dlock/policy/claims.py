@@ -18,7 +18,7 @@ from django_dlock.backends.database.rows import digest
 from django_dlock.errors import LockLost
 from django_dlock.policy.hold import Hold
 from django_dlock.policy.lease import Lease
-from django_dlock.policy.transactions import unguarded
+from django_dlock.policy.ownership import unguarded
 from django_dlock.runtime.flows import run
 from django_dlock.runtime.process import now, per_process
 

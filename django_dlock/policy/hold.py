@@ -32,13 +32,15 @@ class Hold:
         self.transactions: tuple[object, ...] = ()
         self.refused = False
         self.ended = False
-        #: From max_hold and min_hold.
+        #: From max_hold, and from min_hold or a commit that may still be on its way.
         self.ends_at = inf
         self.kept_until = -inf
         #: Since when a response has been waiting for someone to read it.
         self.idle_since = inf
         #: The databases on which a guarded transaction has claimed the name.
         self.claimed: tuple[str, ...] = ()
+        #: The SQLite databases on which it has waited for earlier holders' commits.
+        self.caught_up: tuple[str, ...] = ()
         self._reported = False
         self._keeper = keeper()
         self._keeper.keep(self)

@@ -8,13 +8,13 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from traceback import walk_tb
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
 from asgiref.sync import SyncToAsync, sync_to_async
@@ -22,7 +22,10 @@ from asgiref.sync import SyncToAsync, sync_to_async
 from django_dlock.runtime.process import now
 
 if TYPE_CHECKING:
+    from django_dlock.policy.hold import Hold
     from django_dlock.policy.lease import Lease
+
+T = TypeVar("T")
 
 #: Outermost first. It may still name leases that were left from another context. Weak, or an
 #: exception from a signal that lands in __exit__ would leave a lock renewed for ever.
@@ -43,6 +46,27 @@ def actor() -> object:
 
 def entered_leases() -> list["Lease"]:
     return [lease for reference in entered.get() if (lease := reference())]
+
+
+def guarding_holds() -> list["Hold"]:
+    """The holds whose loss stops the running code's SQL."""
+    holds: list[Hold] = []
+    for reference in entered.get():
+        lease = reference()
+        if lease and lease.guards_sql and not lease.parked and not lease.holds[0].inherited:
+            holds += lease.holds
+    return holds
+
+
+def unguarded(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """For statements that set up or clean up, which a lost holder still has to make."""
+    if not entered.get():
+        return function(*args, **kwargs)
+    token = entered.set(())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        entered.reset(token)
 
 
 def own_leases() -> list["Lease"]:

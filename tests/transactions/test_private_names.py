@@ -18,17 +18,22 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from django_dlock.adapters.layers import bound_method
+from django_dlock.db import patches
 from django_dlock.policy import transactions
 from django_dlock.policy.ownership import contexts_in, running_loop
 
-WRAPPED = vars(transactions._django)
+WRAPPED = vars(patches.originals)
+OF_CONNECTIONS = {
+    method.__name__ for cls, method in patches.replacements if cls is BaseDatabaseWrapper
+}
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the wrapped methods, in the order in which Django calls them."""
     names, ours = [], threading.current_thread()
-    for name, original in WRAPPED.items():
+    for name in (*OF_CONNECTIONS, "__exit__"):
+        original = WRAPPED[name]
 
         def spy(*args, name=name, original=original):
             if threading.current_thread() is ours:  # An earlier test's release may still connect.
@@ -41,7 +46,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(set(WRAPPED) - {"__exit__"}))
 def test_each_wrapper_takes_the_arguments_of_djangos_method(name):
-    wrapper = getattr(BaseDatabaseWrapper, name)
+    wrapper = getattr(patches, name)
     ours = inspect.signature(wrapper, follow_wrapped=False).parameters
     assert list(ours) == list(inspect.signature(WRAPPED[name]).parameters)
 
@@ -50,7 +55,7 @@ def test_no_vendor_goes_round_the_wrappers(database):
     overridden = {
         name
         for cls in type(database).__mro__[: type(database).__mro__.index(BaseDatabaseWrapper)]
-        for name in WRAPPED.keys() & vars(cls)
+        for name in OF_CONNECTIONS & set(vars(cls))
     }
     assert overridden <= {"close"}  # SQLite's calls the base, unless the database is in memory.
 
@@ -65,9 +70,13 @@ def test_atomic_commits_and_then_turns_autocommit_on_which_runs_the_hooks(databa
     assert transactions.begun.get() == ()
 
 
-def test_every_statement_asks_whether_the_transaction_is_broken(database, monkeypatch):
-    monkeypatch.setattr(database, "validate_no_broken_transaction", lambda: 1 / 0)
-    with database.cursor() as cursor:
+@pytest.mark.parametrize("logged", [False, True])
+def test_every_statement_passes_a_wrapper(database, monkeypatch, logged):
+    monkeypatch.setattr(database, "force_debug_cursor", logged)
+    monkeypatch.setattr(database.ops, "last_executed_query", lambda *args: "")
+    with database.cursor() as cursor, monkeypatch.context() as patch:
+        for name in ("_execute", "_executemany", "callproc"):
+            patch.setitem(WRAPPED, name, lambda *args: 1 / 0)
         for send in (cursor.execute, cursor.executemany, cursor.callproc):
             with pytest.raises(ZeroDivisionError):
                 send("SELECT 1", [])

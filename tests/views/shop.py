@@ -16,6 +16,7 @@ from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 
 from django_dlock import distributed_lock
+from django_dlock.db import patches
 from django_dlock.policy import claims, transactions
 from django_dlock.policy.lease import Lease
 
@@ -126,8 +127,8 @@ match os.environ.get("SHOP_WITHOUT"):
     case "outliving":
         Lease.outlive_transactions = lambda lease, guarded: None
     case "sql guard":
-        transactions._check_leases = lambda: None
-        transactions.Transaction.check = lambda transaction: None
+        patches.guarding_holds = list
+        transactions.Transaction.guarding_holds = lambda transaction: []
     case "claims":
         claims._stake = lambda connection, staked: None
         claims._delete = lambda connection, staked: len(staked)

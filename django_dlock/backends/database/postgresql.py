@@ -89,11 +89,11 @@ class PostgreSQLSession(Session):
 
     @staticmethod
     def is_conflict(error: Exception) -> bool:
-        return _sqlstate(error) in CONFLICTS
+        return sqlstate(error) in CONFLICTS
 
     @staticmethod
     def is_missing_table(error: Exception) -> bool:
-        return _sqlstate(error) == UNDEFINED_TABLE
+        return sqlstate(error) == UNDEFINED_TABLE
 
     def acquire(self, bid: Bid) -> Answer:
         if bid.since and self.direct and bid.exclusive:
@@ -162,5 +162,5 @@ def _turn(key: str) -> int:
     return crc32(key.encode()) >> 1
 
 
-def _sqlstate(error: Exception) -> str | None:
+def sqlstate(error: BaseException | None) -> str | None:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)

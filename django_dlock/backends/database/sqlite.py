@@ -22,6 +22,8 @@ from django_dlock.backends.rules import FORMAT, Bid, micros
 from django_dlock.runtime.process import now
 
 MEMORY = ":memory:"
+#: Added to the locks' file, it names the one that orders holders' commits.
+COMMIT_SUFFIX = "-commit"
 # SQLite's clock counts milliseconds. Keeping it ahead of every fence that it gave makes
 # fences rise within one.
 NOW = (
@@ -60,7 +62,7 @@ def lock_file(database: Any) -> str:
 
 def remove_lock_file(database: Any) -> None:
     if (path := lock_file(database)) != MEMORY:
-        for suffix in ("", "-wal", "-shm"):
+        for suffix in ("", "-wal", "-shm", COMMIT_SUFFIX):
             Path(path + suffix).unlink(missing_ok=True)
 
 
@@ -115,6 +117,10 @@ def _connect(path: str) -> sqlite3.Connection:
     return connection
 
 
+def is_busy(error: Any) -> bool:
+    return bool(error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY)
+
+
 def _patiently(execute: Any, *args: Any) -> Any:
     """Retry while another process writes. SQLite's own pauses are a hundred writes long."""
     started = math.inf
@@ -124,7 +130,7 @@ def _patiently(execute: Any, *args: Any) -> Any:
         except sqlite3.OperationalError as error:
             started = min(started, now())
             waited = now() - started
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or waited > TIMEOUT:
+            if not is_busy(error) or waited > TIMEOUT:
                 raise
             time.sleep(min(0.00005 + waited / 4, 0.01))
 

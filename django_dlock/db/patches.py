@@ -1,0 +1,220 @@
+"""Django has no hook for a rollback, or for the moment before a commit. So we wrap its methods."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from django.contrib.sessions.backends.base import SessionBase
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+from django.db.transaction import Atomic
+from django.db.utils import ConnectionRouter
+
+from django_dlock.db import guard
+from django_dlock.db.snapshots import note_session
+from django_dlock.errors import LockLost
+from django_dlock.policy import transactions
+from django_dlock.policy.hold import Hold
+from django_dlock.policy.ownership import entered, guarding_holds, unguarded
+from django_dlock.policy.transactions import begun
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+#: Django's own versions of the methods below, by name.
+originals = SimpleNamespace()
+replacements: list[tuple[type, Callable[..., Any]]] = []
+
+
+@functools.cache
+def install() -> None:
+    BaseDatabaseWrapper._dlock_transaction = None  # type: ignore[attr-defined]
+    for cls, method in replacements:
+        name = method.__name__
+        setattr(originals, name, getattr(cls, name))
+        setattr(cls, name, functools.update_wrapper(method, getattr(cls, name)))
+    SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
+
+
+def _replaces(cls: type) -> Callable[[Method], Method]:
+    def register(method: Method) -> Method:
+        replacements.append((cls, method))
+        return method
+
+    return register
+
+
+# Statements. These stand below Django's query log and execute wrappers.
+
+
+@_replaces(CursorWrapper)
+def _execute(self: Any, sql: Any, params: Any, *ignored_wrapper_args: Any) -> Any:
+    if entered.get() and (holds := guarding_holds()):
+        send = functools.partial(originals._execute, self, sql, params)
+        return guard.execute(self, holds, send, sql, params, many=False)
+    return originals._execute(self, sql, params)
+
+
+@_replaces(CursorWrapper)
+def _executemany(self: Any, sql: Any, param_list: Any, *ignored_wrapper_args: Any) -> Any:
+    send = functools.partial(originals._executemany, self, sql, param_list)
+    holds = guarding_holds()
+    return guard.execute(self, holds, send, sql, param_list, many=True) if holds else send()
+
+
+@_replaces(CursorWrapper)
+def callproc(self: Any, procname: str, params: Any = None, kparams: Any = None) -> Any:
+    send = functools.partial(originals.callproc, self, procname, params, kparams)
+    holds = guarding_holds()
+    return guard.execute(self, holds, send, "CALL", params, many=False) if holds else send()
+
+
+@_replaces(ConnectionRouter)
+def db_for_read(self: Any, model: Any, **hints: Any) -> Any:
+    if entered.get() and guarding_holds():
+        try:
+            return self.db_for_write(model, **hints)
+        except Exception:  # The router keeps this model read-only.
+            pass
+    return originals.db_for_read(self, model, **hints)
+
+
+# Transactions.
+
+
+def _holds_at_commit(connection: Any) -> list[Hold]:
+    """The locks that the caller is inside of, and those that it left during the transaction."""
+    holds = guarding_holds() if entered.get() else []
+    if (transaction := connection._dlock_transaction) and transaction.holds:
+        holds += transaction.guarding_holds()
+    return holds
+
+
+def _guarded_commit(connection: Any, holds: list[Hold], send: Callable[[], None]) -> None:
+    connection.validate_thread_sharing()
+    connection.validate_no_atomic_block()
+    try:
+        guard.commit(connection, holds, send)
+    except LockLost:
+        try:
+            connection.rollback()
+        except Error:
+            connection.close()
+        raise
+
+
+@_replaces(BaseDatabaseWrapper)
+def connect(self: Any) -> None:
+    # Stopped half way, it would leave a connection without its isolation level.
+    unguarded(originals.connect, self)
+
+
+@_replaces(BaseDatabaseWrapper)
+def set_autocommit(
+    self: Any, autocommit: bool, force_begin_transaction_with_broken_autocommit: bool = False
+) -> None:
+    by_atomic, transaction = force_begin_transaction_with_broken_autocommit, self._dlock_transaction
+    try:
+        # There, this commits whatever is open.
+        if autocommit and transaction and not transaction.over and self.vendor != "postgresql":
+            _commit_before_autocommit(self)
+        originals.set_autocommit(self, autocommit, by_atomic)
+    finally:
+        if transaction and (transaction.over or self.autocommit):
+            transactions.end(self)
+    if not autocommit and not self._dlock_transaction:
+        transactions.begin(self, by_atomic)
+
+
+def _commit_before_autocommit(connection: Any) -> None:
+    if connection.connection and (holds := _holds_at_commit(connection)):
+        try:
+            _guarded_commit(connection, holds, connection.connection.commit)
+        except LockLost:
+            if connection.connection:
+                originals.set_autocommit(connection, True)
+            raise
+
+
+@_replaces(BaseDatabaseWrapper)
+def run_and_clear_commit_hooks(self: Any) -> None:
+    if self.autocommit:
+        transactions.end(self)  # First, because a callback may send a task that needs the lock.
+    originals.run_and_clear_commit_hooks(self)
+
+
+@_replaces(BaseDatabaseWrapper)
+def commit(self: Any) -> None:
+    if self.connection and (holds := _holds_at_commit(self)):
+        _guarded_commit(self, holds, functools.partial(originals.commit, self))
+    else:
+        originals.commit(self)
+    transactions.settle(self)
+
+
+@_replaces(BaseDatabaseWrapper)
+def rollback(self: Any) -> None:
+    originals.rollback(self)
+    transactions.settle(self)
+
+
+@_replaces(BaseDatabaseWrapper)
+def close(self: Any) -> None:
+    try:
+        originals.close(self)
+    finally:
+        if self.connection is None or self.closed_in_transaction:
+            transactions.end(self)
+
+
+@_replaces(BaseDatabaseWrapper)
+def savepoint_commit(self: Any, sid: str) -> None:
+    unguarded(originals.savepoint_commit, self, sid)
+
+
+@_replaces(BaseDatabaseWrapper)
+def savepoint_rollback(self: Any, sid: str) -> None:
+    unguarded(originals.savepoint_rollback, self, sid)
+    if transaction := self._dlock_transaction:
+        transaction.rolled_back_to(sid)
+
+
+@_replaces(Atomic)
+def __exit__(self: Any, kind: Any, error: Any, traceback: Any) -> Any:  # noqa: N807
+    # In a TestCase, the savepoint just above the test's own stands for the transaction.
+    for transaction in begun.get():
+        blocks = transaction.connection.atomic_blocks
+        if len(blocks) > 1 and blocks[-1] is self and blocks[-2]._from_testcase:
+            break
+    else:
+        return originals.__exit__(self, kind, error, traceback)
+    try:
+        if kind is None and not transaction.connection.needs_rollback:
+            guard.time_left(_holds_at_commit(transaction.connection))
+    except LockLost as loss:
+        kind, error = LockLost, loss
+        raise
+    finally:
+        try:
+            originals.__exit__(self, kind, error, traceback)
+        finally:
+            transaction.let_go()
+    return None
+
+
+# Sessions, which load their data when it is first used.
+
+
+@_replaces(SessionBase)
+def _get_session(self: Any, no_load: bool = False) -> Any:
+    if not hasattr(self, "_session_cache"):
+        note_session(self, originals._get_session(self, no_load))
+    return originals._get_session(self, no_load)
+
+
+@_replaces(SessionBase)
+async def _aget_session(self: Any, no_load: bool = False) -> Any:
+    if not hasattr(self, "_session_cache"):
+        note_session(self, await originals._aget_session(self, no_load))
+    return await originals._aget_session(self, no_load)
