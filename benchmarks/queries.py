@@ -18,8 +18,8 @@ ROUNDS, CALLS = 200, 20
 
 
 def switch(methods: dict[str, Any]) -> None:
-    for cls, method in patches.replacements:
-        setattr(cls, method.__name__, methods[method.__name__])
+    for name, (cls, _ours) in patches.replacements.items():
+        setattr(cls, name, methods[name])
 
 
 def seconds_per_call(work: Callable[[], object]) -> float:
@@ -34,7 +34,7 @@ def seconds_per_call(work: Callable[[], object]) -> float:
 def compare(work: Callable[[], object]) -> tuple[float, float]:
     """Django's own time, and the median of what ours adds. They alternate, to cancel out noise."""
     theirs = vars(patches.originals)
-    ours = {method.__name__: method for _cls, method in patches.replacements}
+    ours = {name: method for name, (_cls, method) in patches.replacements.items()}
     plain, added = [], []
     for number in range(ROUNDS):
         times = {}

@@ -24,14 +24,13 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 #: Django's own versions of the methods below, by name.
 originals = SimpleNamespace()
-replacements: list[tuple[type, Callable[..., Any]]] = []
+replacements: dict[str, tuple[type, Callable[..., Any]]] = {}
 
 
 @functools.cache
 def install() -> None:
     BaseDatabaseWrapper._dlock_transaction = None  # type: ignore[attr-defined]
-    for cls, method in replacements:
-        name = method.__name__
+    for name, (cls, method) in replacements.items():
         setattr(originals, name, getattr(cls, name))
         setattr(cls, name, functools.update_wrapper(method, getattr(cls, name)))
     SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
@@ -39,7 +38,7 @@ def install() -> None:
 
 def _replaces(cls: type) -> Callable[[Method], Method]:
     def register(method: Method) -> Method:
-        replacements.append((cls, method))
+        replacements[method.__name__] = cls, method
         return method
 
     return register

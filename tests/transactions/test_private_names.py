@@ -24,7 +24,7 @@ from django_dlock.policy.ownership import contexts_in, running_loop
 
 WRAPPED = vars(patches.originals)
 OF_CONNECTIONS = {
-    method.__name__ for cls, method in patches.replacements if cls is BaseDatabaseWrapper
+    name for name, (cls, _) in patches.replacements.items() if cls is BaseDatabaseWrapper
 }
 
 
