@@ -10,8 +10,12 @@ TTL = 1.5
 GRACE = TTL + 2.5
 
 
-def is_guarded(name):
-    return name.endswith(":atomic")
+#: How the clients write under a name, which ends in one of these. The last two have no argument.
+STYLES = ("atomic", "transaction", "autocommit")
+
+
+def style_of(name):
+    return name.rpartition(":")[2]
 
 
 def violations(history):
@@ -20,7 +24,9 @@ def violations(history):
         "overlap": [f"{a} and {b}" for a, b in overlaps(history) if not _forgotten(a, history)],
         "fence": [f"{a} came before {b}" for a, b in _fences_gone_back(history)],
         "lost update": [
-            f"{lost} on {name}" for name, lost in lost_updates(history).items() if is_guarded(name)
+            f"{lost} on {name}"
+            for name, lost in lost_updates(history).items()
+            if not _lost_by_forgetting(name, history)
         ],
         "stuck": [str(attempt) for attempt in _refused_by_nobody(history)],
         "leftovers": [f"{history.leftovers} records"] if history.leftovers else [],
@@ -58,6 +64,17 @@ def _forgotten(lease, history):
     return any(fault.forgets and _during(lease, fault) for fault in history.faults)
 
 
+def _lost_by_forgetting(name, history):
+    """Whether each stale write came while a forgotten lease could still be in use."""
+    forgotten = [fault.began for fault in history.faults if fault.forgets]
+    writers = [a for a in history.attempts if a.name == name and a.asked in history.stale_writes]
+    return (
+        style_of(name) != "atomic"
+        and writers
+        and all(any(a.asked - TTL < moment < a.ended for moment in forgotten) for a in writers)
+    )
+
+
 def _during(attempt, fault):
     return attempt.asked < fault.ended and fault.began < max(attempt.ended, attempt.valid_until)
 
@@ -87,6 +104,6 @@ def _refused_by_nobody(history):
 def _use(attempt, faults):
     """When an attempt had the name, or may have had it unawares because of a fault."""
     ends = [f.ended for f in faults if f.client in (None, attempt.client) and _during(attempt, f)]
-    if ends or attempt.outcome in ("unavailable", "killed"):
+    if ends or attempt.outcome in ("unavailable", "database error", "killed"):
         return attempt.asked, max([*ends, attempt.ended])
     return (attempt.asked, attempt.ended) if attempt.fence else None

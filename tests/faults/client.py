@@ -9,19 +9,19 @@ import socket
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import monotonic
 
-from django.db import connection, transaction
+from django.db import InterfaceError, OperationalError, connection, transaction
 
 from django_dlock import LockBusy, LockLost, LockUnavailable, distributed_lock
-from tests.faults.checker import TTL, is_guarded
+from tests.faults.checker import STYLES, TTL, style_of
 from tests.faults.history import Journal
 
 #: Held for a moment, so that faults meet grants, hand-offs and releases.
-BRIEF = ["brief:1:atomic", "brief:2:atomic", "brief:3:atomic", "brief:4"]
+BRIEF = [f"brief:{style}" for style in STYLES]
 #: Held for up to more than a ttl, so that faults meet holders and renewals.
-LONG = ["long:1:atomic", "long:2"]
+LONG = [f"long:{style}" for style in STYLES]
 
 
 def work(pipe, number, seed, directory, routes, grants, guarding):
@@ -69,7 +69,7 @@ class Worker:
             # Otherwise every client would soon be waiting for the one name that a fault holds up.
             name = chance.choice([n for n in names if failed_at[n] < monotonic() - 1] or names)
             if chance.random() < 0.05:  # Only a sweep removes what a dead holder leaves here.
-                name = f"once:{os.getpid()}:{names[0]}:{count}"
+                name = f"once:{os.getpid()}:{count}:{name}"
             pause = chance.uniform(0, 1.5 * TTL) if names is LONG else 0
             wait = chance.choice((0, 1, 5) if names is LONG else (0, 0.1, 0.2, 0.3))
             if not self.increment(name, wait, pause, on_loop=chance.random() < 0.05):
@@ -78,31 +78,36 @@ class Worker:
 
     def increment(self, name, wait, pause, on_loop=False):
         note = self._journal.note
-        note(client=self._number, name=name, asked=monotonic())
+        note(client=self._number, name=name, asked=(asked := monotonic()))
         outcome = "held"
         try:
             with self._locked(name, wait, on_loop) as lease, self._watching(lease):
                 self._grants.value += 1
-                _read_and_write(name, pause)
+                _read_and_write(name, pause, asked)
         except LockBusy:
             outcome = "busy"
         except LockUnavailable:
             outcome = "unavailable"
         except LockLost:
             outcome = "lost"
+        except (OperationalError, InterfaceError):
+            outcome = "database error"
         except Exception:
             note(crash=traceback.format_exc())
+        if connection.errors_occurred:  # As at the end of a request.
+            connection.close()
         note(outcome=outcome, ended=monotonic())
         return outcome == "held"
 
     @contextmanager
     def _locked(self, name, wait, on_loop):
-        if is_guarded(name) and self._guarding:
+        if style_of(name) == "atomic" and self._guarding:
             with distributed_lock(name, ttl=TTL, wait=wait, atomic=True) as lease:
                 yield lease
         else:
             lock = distributed_lock(name, ttl=TTL, wait=wait)
-            with asyncio.run(lock.aacquire()) if on_loop else lock as lease, transaction.atomic():
+            around = nullcontext() if style_of(name) == "autocommit" else transaction.atomic()
+            with asyncio.run(lock.aacquire()) if on_loop else lock as lease, around:
                 yield lease
 
     @contextmanager
@@ -119,11 +124,13 @@ class Worker:
             self._journal.note(valid_until=min(ended, promised) if lease.lost else ended)
 
 
-def _read_and_write(name, pause):
+def _read_and_write(name, pause, asked):
     with connection.cursor() as cursor:
         cursor.execute("SELECT total FROM tally WHERE name = %s", [name])
         [total] = cursor.fetchone() or [0]
         time.sleep(pause)
         cursor.execute(
-            "UPDATE tally SET total = %s, commits = commits + 1 WHERE name = %s", [total + 1, name]
+            "UPDATE tally SET total = %(total)s + 1, commits = commits + 1, stale = CASE total "
+            "WHEN %(total)s THEN stale ELSE stale || %(asked)s::float8 END WHERE name = %(name)s",
+            {"total": total, "asked": asked, "name": name},
         )

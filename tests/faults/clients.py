@@ -1,8 +1,13 @@
 """The client processes as the run sees them, and what can befall one."""
 
+import time
+
 from django.conf import settings
 
+from example_project.lab import Proxy
+from example_project.lab.proxy import COMMIT
 from tests.faults import client
+from tests.faults.checker import TTL
 from tests.support.children import Child, Value
 
 
@@ -15,7 +20,8 @@ class Client:
         self._links = {}
         topology.connect(self._links)
         routes = {port: proxy.port for port, proxy in self._links.items()}
-        databases = {"default": ledger}
+        self._to_ledger = topology.enter_context(Proxy(ledger["PORT"]))
+        databases = {"default": {**ledger, "PORT": self._to_ledger.port}}
         if topology.rows:
             databases["locks"] = {**topology.rows, "PORT": routes[topology.rows["PORT"]]}
         self._arguments = directory, routes, self.grants, topology.guarding
@@ -46,6 +52,10 @@ class Client:
             "connection silent": lambda: _harm(links, "blackhole"),
             "connection delayed": lambda: _harm(links, "delay", delay),
             "replies dropped": lambda: _harm(links, "drop_replies"),
+            "database cut": lambda: _harm([self._to_ledger], "cut"),
+            "database silent": lambda: _harm([self._to_ledger], "blackhole"),
+            "host silent at a write": lambda: self._lose_network(b"UPDATE"),
+            "host silent at a commit": lambda: self._lose_network(COMMIT),
         }
 
     def _crash(self, seed):
@@ -57,6 +67,13 @@ class Client:
         self.process.freeze()
         yield
         self.process.thaw()
+
+    def _lose_network(self, request):
+        """Every link goes silent with that request on its way, for long enough to lose a lease."""
+        self._to_ledger.blackhole_at(request).wait(2 * TTL)
+        for _ in _harm([self._to_ledger, *self._links.values()], "blackhole"):
+            time.sleep(TTL)
+            yield
 
     def _skew(self, offset):
         self.process.send(offset)  # It stays until the next skew or kill.

@@ -11,7 +11,7 @@ class Attempt:
     client: int
     name: str
     asked: float
-    #: "held", "lost", "busy", "unavailable" or "killed".
+    #: "held", "lost", "busy", "unavailable", "database error" or "killed".
     outcome: str = "killed"
     ended: float = math.inf
     fence: int = 0
@@ -37,9 +37,11 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     #: For each name, how many increments committed and what they came to.
     tallies: dict[str, tuple[int, int]] = field(default_factory=dict)
+    #: The attempts that wrote over another total than they had read, by when they asked.
+    stale_writes: set[float] = field(default_factory=set)
     #: Records still stored at the end.
     leftovers: int = 0
-    #: Tracebacks of anything but the three lock errors.
+    #: Tracebacks of anything but the three lock errors and a broken connection.
     crashes: list[str] = field(default_factory=list)
 
 

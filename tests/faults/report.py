@@ -6,22 +6,24 @@ from tests.faults import checker
 
 COLUMNS = (
     *("acquisitions", "faults", "busy", "unavailable", "lost"),
-    *("overlaps", "unguarded lost updates", "violations"),
+    *("overlaps", *checker.STYLES, "violations"),
 )
-HEADING = "  ".join([f"{'':8}", *COLUMNS])
+HEADING = "The columns atomic, transaction and autocommit count lost updates.\n" + "  ".join(
+    [f"{'':8}", *COLUMNS]
+)
 
 
 def figures(history):
     outcomes = Counter(attempt.outcome for attempt in history.attempts)
-    lost_updates = checker.lost_updates(history)
+    lost_updates = Counter()
+    for name, count in checker.lost_updates(history).items():
+        lost_updates[checker.style_of(name)] += count
     return {
         "acquisitions": sum(attempt.fence > 0 for attempt in history.attempts),
         "faults": len(history.faults),
         **{outcome: outcomes[outcome] for outcome in ("busy", "unavailable", "lost")},
         "overlaps": len(list(checker.overlaps(history))),
-        "unguarded lost updates": sum(
-            count for name, count in lost_updates.items() if not checker.is_guarded(name)
-        ),
+        **{style: lost_updates[style] for style in checker.STYLES},
         "violations": sum(map(len, checker.violations(history).values())),
     }
 

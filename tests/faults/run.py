@@ -38,9 +38,11 @@ def run(topology_class, plan):
         ledger = stack.enter_context(lab.Postgres(durable=False))
         entry = migrated(ledger.database("ledger"))
         tallies = stack.enter_context(ledger.connect("ledger"))
-        tallies.execute("CREATE TABLE tally (name text PRIMARY KEY, commits int, total int)")
+        tallies.execute(
+            "CREATE TABLE tally (name text PRIMARY KEY, commits int, total int, stale float8[])"
+        )
         for name in client.BRIEF + client.LONG:
-            tallies.execute("INSERT INTO tally VALUES (%s, 0, 0)", [name])
+            tallies.execute("INSERT INTO tally VALUES (%s, 0, 0, '{}')", [name])
         topology = stack.enter_context(topology_class())
         topology.start()
         prober, *clients = [Client(n, topology, entry, directory) for n in range(CLIENTS + 1)]
@@ -56,8 +58,9 @@ def run(topology_class, plan):
         for path in directory.iterdir():
             read_journal(path, history)
         _end_with_their_clients(history.attempts, history.faults + deaths)
-        rows = tallies.execute("SELECT name, commits, total FROM tally")
-        history.tallies = {name: (commits, total) for name, commits, total in rows}
+        for name, commits, total, stale in tallies.execute("SELECT * FROM tally"):
+            history.tallies[name] = commits, total
+            history.stale_writes.update(stale)
         return history
 
 

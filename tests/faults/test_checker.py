@@ -1,6 +1,8 @@
 """Where the checker draws its lines."""
 
-from tests.faults.checker import GRACE, violations
+import pytest
+
+from tests.faults.checker import GRACE, STYLES, violations
 from tests.faults.history import Attempt, Fault, History
 
 
@@ -33,9 +35,18 @@ def test_a_fence_has_to_rise_even_across_a_forgetful_fault():
     assert kinds(lease(1, 2, 5), lease(3, 4, 5), faults=[restart]) == {"fence"}
 
 
-def test_only_a_guarded_name_is_promised_every_update():
-    assert kinds(tallies={"a": (5, 4), "b:atomic": (5, 5)}) == set()
-    assert kinds(tallies={"b:atomic": (5, 4)}) == {"lost update"}
+@pytest.mark.parametrize("style", STYLES)
+def test_a_lost_update_is_excused_only_by_a_forgetful_fault_just_before_it(style):
+    def found(fault, total=4):
+        writer = lease(10, 11, 1, name := f"a:{style}")
+        stale = {"tallies": {name: (5, total)}, "stale_writes": {writer.asked}}
+        return kinds(writer, faults=[fault], **stale)
+
+    excused = {"lost update"} if style == "atomic" else set()
+    assert found(Fault("kill", 9.5, 9.8, forgets=True)) == excused
+    assert found(Fault("kill", 5, 9.8, forgets=True)) == {"lost update"}
+    assert found(Fault("freeze", 9.5, 9.8)) == {"lost update"}
+    assert found(Fault("freeze", 9.5, 9.8), total=5) == set()
 
 
 def test_a_refusal_needs_a_recent_holder_or_a_fault_that_may_have_hidden_one():
