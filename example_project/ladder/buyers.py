@@ -29,9 +29,13 @@ class Errand:
     rung: str
     store: Store
     product_id: int
+    #: Replaces the database's own port.
+    database_port: int | None = None
 
     def settle_in(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the sale ends its buyers.
+        if self.database_port:
+            connection.settings_dict["PORT"] = self.database_port
         override_settings(DLOCK=self.store.dlock_setting()).enable()
         logging.disable(logging.ERROR)  # Lost locks are the point here, and no news.
 

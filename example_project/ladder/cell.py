@@ -21,6 +21,7 @@ from example_project.sale.premises import product_on_sale
 from example_project.shop.stock import tally
 
 from . import buyers
+from .network import Network
 from .rungs import Rung, lock_name
 from .stores import FailingPair, Store, start_redis
 
@@ -105,7 +106,10 @@ class Sale:
             rung.layout, condition.expiry, start_redis(rung.layout, stack, self.pair)
         )
         errand = buyers.Errand(rung.key, self._store, self._product.pk)
-        self.first = Buyer(stack, buyers.first_buyer, errand)
+        self.network = Network(stack, errand) if condition.loses_network else None
+        self.first = Buyer(
+            stack, buyers.first_buyer, self.network.errand if self.network else errand
+        )
         self._first_is_holding = False
         self._rivals = [
             Buyer(stack, buyers.rival, errand, condition.clock_ahead if number == 0 else 0)

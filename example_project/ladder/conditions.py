@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .cell import Sale
+from .network import database_port
 from .rungs import Rung
 from .stores import Layout
 
@@ -39,6 +40,16 @@ def frozen(sale: Sale) -> None:
         sale.admit_rivals()
         sale.give_rivals_time(2.5 * SHORT_EXPIRY)
     sale.let_first_finish()
+
+
+def held_up(sale: Sale) -> None:
+    assert sale.network
+    sale.admit_first()
+    sale.network.go_down_at_commit(lambda: sale.first.tell("go on"))
+    sale.admit_rivals()
+    sale.give_rivals_time(2.5 * SHORT_EXPIRY)
+    sale.network.come_back()
+    sale.first.listen()
 
 
 def clock_ahead(sale: Sale) -> None:
@@ -75,8 +86,11 @@ class Condition:
     clock_ahead: float = 0
     fails_over: bool = False
     needs_store: bool = False
+    loses_network: bool = False
 
     def applies_to(self, rung: Rung) -> bool:
+        if self.loses_network:
+            return database_port() is not None
         if self.fails_over:
             return rung.layout.uses_redis
         return not (self.needs_store and rung.layout is Layout.NONE)
@@ -89,6 +103,13 @@ CONDITIONS = {
         Condition("killed", "a holder is killed", killed, SHORT_EXPIRY),
         Condition("slow", "a holder's work outlasts the expiry", slow, SHORT_EXPIRY),
         Condition("frozen", "a holder is frozen past the expiry and resumes", frozen, SHORT_EXPIRY),
+        Condition(
+            "network",
+            "a holder's network is down past the expiry, with its commit on the way",
+            held_up,
+            SHORT_EXPIRY,
+            loses_network=True,
+        ),
         Condition("clock", "one rival's clock is a minute ahead", clock_ahead, clock_ahead=60),
         Condition(
             "failover",

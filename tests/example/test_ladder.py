@@ -36,3 +36,13 @@ def test_without_redis_the_other_rungs_run_and_a_crash_stalls_the_naive_row(flas
         ("row", 0, True),
         ("database", 20, False),
     ]
+
+
+def test_a_commit_that_the_network_holds_up_oversells_unless_the_database_refuses_it(
+    flash_sale, start
+):
+    start(lab.Redis)
+    sale = SMALL.replace("sqlite", "postgres")
+    _, [token, *ours] = flash_sale(f"{sale} --conditions network --rungs token redis database")
+    assert token["oversold"] > 0
+    assert [each["sold"] for each in ours] == [20, 20]

@@ -91,8 +91,6 @@ class Command(BaseCommand):
         conditions = [CONDITIONS[key] for key in dict.fromkeys(options["conditions"] or CONDITIONS)]
         if not self.has(lab.Redis, "The rungs that need Redis are left out"):
             rungs = [rung for rung in rungs if not rung.layout.uses_redis]
-        if not any(condition.applies_to(rung) for rung in rungs for condition in conditions):
-            raise CommandError("None of these conditions applies to a rung that can run.")
         database = options["database"]
         if not database and "SHOP_DATABASE" not in os.environ:
             # SQLite has one writer at a time, which hides part of what the locks do.
@@ -100,6 +98,8 @@ class Command(BaseCommand):
 
         terms = Terms(options["stock"], options["work_ms"], options["workers"])
         with premises(database, locks=None):
+            if not any(condition.applies_to(rung) for rung in rungs for condition in conditions):
+                raise CommandError("None of these conditions applies to a rung that can run.")
             self.say(
                 f"{terms.processes} processes of {THREADS} buyers are after {terms.stock} units,"
                 f" with {terms.work_ms} ms of work each; orders in {connection.display_name}.\n\n"
