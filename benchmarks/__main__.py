@@ -9,6 +9,8 @@ GROUPS = (
     "free_locks",
     "async_lock",
     "variants",
+    "holders_statements",
+    "signed_in_view",
     "contended",
     "crowds",
     "many_locks",
@@ -23,10 +25,10 @@ def main() -> None:
     arguments = parser.parse_args()
     report = Report()
     with stage() as servers:
-        from . import peers, scale  # Their libraries need Django to be set up.
+        from . import peers, scale, writes  # Their libraries need Django to be set up.
 
         for group in arguments.only or GROUPS:
-            (vars(peers) | vars(scale))[group](servers, report, arguments.seconds)
+            (vars(peers) | vars(scale) | vars(writes))[group](servers, report, arguments.seconds)
         redis = servers.redis[0].info("server")["redis_version"]
         with servers.postgres.connect() as connection:
             postgres = connection.info.server_version // 10000

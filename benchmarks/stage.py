@@ -14,6 +14,7 @@ from django.core.management import call_command
 from example_project.lab import MariaDB, Postgres, Proxy, Redis
 
 DELAY = 0.001
+DJANGOS_APPS = ("django.contrib.contenttypes", "django.contrib.auth", "django.contrib.sessions")
 
 
 @dataclass
@@ -51,7 +52,8 @@ def stage() -> Iterator[Stage]:
         members = {f"r{i}": _alias("redis.RedisBackend", url=r.url(2)) for i, r in enumerate(redis)}
         settings.configure(
             USE_TZ=True,
-            INSTALLED_APPS=["django_dlock", "db_mutex"],
+            SECRET_KEY="benchmarks",
+            INSTALLED_APPS=[*DJANGOS_APPS, "django_dlock", "db_mutex"],
             DATABASES=databases,
             CACHES={
                 "default": _cache(redis[0].url(0)),
@@ -70,6 +72,6 @@ def stage() -> Iterator[Stage]:
             },
         )
         django.setup()
-        for alias in ("default", "mariadb"):
+        for alias in ("default", "mariadb", "sqlite"):
             call_command("migrate", database=alias, verbosity=0)
         yield Stage(redis, postgres)
