@@ -10,16 +10,31 @@ from typing import Any
 
 import django
 from django.conf import settings
+from django.contrib.auth import get_user_model
+from django.core.management import call_command
 from django.db import connection, transaction
+from django.db.models import Model
 
 from django_dlock.db import patches
 
 ROUNDS, CALLS = 200, 20
 
+Methods = dict[tuple[type, str], Any]
 
-def switch(methods: dict[str, Any]) -> None:
-    for name, (cls, _ours) in patches.replacements.items():
-        setattr(cls, name, methods[name])
+
+def both_versions() -> tuple[Methods, Methods]:
+    """Django's methods, and those that stand in their place."""
+    theirs: Methods = {
+        (cls, name): getattr(patches.originals, name)
+        for name, (cls, _ours) in patches.replacements.items()
+    }
+    theirs[get_user_model(), "from_db"] = vars(Model)["from_db"]
+    return theirs, {(cls, name): vars(cls)[name] for cls, name in theirs}
+
+
+def switch(methods: Methods) -> None:
+    for (cls, name), method in methods.items():
+        setattr(cls, name, method)
 
 
 def seconds_per_call(work: Callable[[], object]) -> float:
@@ -33,8 +48,7 @@ def seconds_per_call(work: Callable[[], object]) -> float:
 
 def compare(work: Callable[[], object]) -> tuple[float, float]:
     """Django's own time, and the median of what ours adds. They alternate, to cancel out noise."""
-    theirs = vars(patches.originals)
-    ours = {name: method for name, (_cls, method) in patches.replacements.items()}
+    theirs, ours = both_versions()
     plain, added = [], []
     for number in range(ROUNDS):
         times = {}
@@ -50,13 +64,14 @@ def compare(work: Callable[[], object]) -> tuple[float, float]:
 def main() -> None:
     settings.configure(
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
-        INSTALLED_APPS=["django.contrib.contenttypes"],
+        INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "django_dlock"],
     )
     django.setup()
+    from django.contrib.auth.models import User
     from django.contrib.contenttypes.models import ContentType
 
-    with connection.schema_editor() as editor:
-        editor.create_model(ContentType)
+    call_command("migrate", "auth", verbosity=0)
+    User.objects.bulk_create(User(username=str(number)) for number in range(100))
     rows = ContentType.objects.filter(pk=ContentType.objects.create(model="row").pk)
     cursor = connection.cursor()
 
@@ -70,6 +85,8 @@ def main() -> None:
         "QuerySet.get()": rows.get,
         "QuerySet.update()": lambda: rows.update(model="row"),
         "both in atomic()": read_and_write,
+        "one user": User.objects.filter(username="1").get,
+        "a list of 100 users": lambda: list(User.objects.all()),
     }
     print(f"{'':28}{'Django':>10}{'added':>12}")
     for name, work in workloads.items():

@@ -4,7 +4,7 @@ With that, a locked view can read it again and still keep what the request has c
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from django.db.models import Model
@@ -28,7 +28,13 @@ def _frozen(value: Any) -> Any:
 
 
 def stored_fields(instance: Model) -> Snapshot | None:
-    return getattr(instance._state, "dlock_stored", None)
+    stored = getattr(instance._state, "dlock_stored", None)
+    return stored and dict(zip(*stored, strict=True))
+
+
+def _store_fields(instance: Model, names: Collection[str], values: Iterable[Any]) -> None:
+    # No dict, because every row of a long list pays for this, and those rows share their names.
+    instance._state.dlock_stored = names, tuple(values)  # type: ignore[attr-defined]
 
 
 def note_fields(instance: Model, values: Mapping[str, Any], names: Any = None) -> None:
@@ -39,7 +45,7 @@ def note_fields(instance: Model, values: Mapping[str, Any], names: Any = None) -
     else:
         noted = _snapshot(values, (attributes.get(name, name) for name in names))
         stored = {**(stored_fields(instance) or {}), **noted}
-    instance._state.dlock_stored = stored  # type: ignore[attr-defined]
+    _store_fields(instance, tuple(stored), stored.values())
 
 
 def stored_session(session: Any) -> Snapshot | None:
@@ -78,9 +84,9 @@ def _track(model: Any) -> None:
         return getattr(super(model, subject), name)
 
     @functools.wraps(model.from_db.__func__)
-    def from_db(cls: type[Model], *args: Any, **kwargs: Any) -> Any:
-        instance = original("from_db", cls, cls)(*args, **kwargs)
-        note_fields(instance, vars(instance))
+    def from_db(cls: type[Model], db: Any, field_names: Any, *args: Any, **kwargs: Any) -> Any:
+        instance = original("from_db", cls, cls)(db, field_names, *args, **kwargs)
+        _store_fields(instance, field_names, map(_frozen, map(vars(instance).get, field_names)))
         return instance
 
     @functools.wraps(model.refresh_from_db)

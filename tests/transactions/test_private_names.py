@@ -7,8 +7,10 @@ import inspect
 import threading
 
 import pytest
-from asgiref.sync import SyncToAsync, sync_to_async
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django import test
+from django.contrib.auth.middleware import AuthenticationMiddleware
+from django.contrib.sessions.backends.cache import SessionStore
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import connection, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -18,6 +20,7 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from django_dlock.adapters.layers import bound_method
+from django_dlock.adapters.requests import USER_ATTRIBUTES
 from django_dlock.db import patches
 from django_dlock.policy import transactions
 from django_dlock.policy.ownership import contexts_in, running_loop
@@ -98,6 +101,23 @@ def test_a_test_case_marks_its_own_transaction(sqlite):
         assert connection.atomic_blocks[-1]._from_testcase
     finally:
         test.TestCase._rollback_atomics(blocks)
+
+
+def test_a_session_keeps_its_key_and_its_loaded_data():
+    session = SessionStore("a-session-key")
+    assert not hasattr(session, "_session_cache")
+    session._session_key, session._session_cache = "another-key", {"cart": 1}
+    assert (session.session_key, session["cart"]) == ("another-key", 1)
+
+
+def test_a_request_keeps_its_loaded_user(rf):
+    request = rf.get("/")
+    request.session = SessionStore()
+    AuthenticationMiddleware(HttpResponse).process_request(request)
+    assert request.user.is_anonymous
+    assert request.user._wrapped is request._cached_user
+    async_to_sync(request.auser)()
+    assert {name for name in vars(request) if name.endswith("user")} == {"auser", *USER_ATTRIBUTES}
 
 
 def test_a_response_reads_its_iterator_and_runs_its_closers():
