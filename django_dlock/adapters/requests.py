@@ -6,6 +6,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
+from django.contrib.messages.storage.session import SessionStorage
 from django.contrib.sessions.backends.base import SessionBase
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
@@ -14,6 +15,7 @@ from django.utils.functional import LazyObject
 from django_dlock.adapters import views
 from django_dlock.adapters.pending import PendingCall
 from django_dlock.db import snapshots
+from django_dlock.db.patches import SAVE_SESSION
 from django_dlock.policy.lease import Lease
 
 #: Where Django's request keeps a user. DRF puts its own there too.
@@ -42,15 +44,12 @@ class Serving:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # An exception may become a 404, which saves the session too. A cancellation does not.
-        session = _loaded_session(self._request)
         if (
-            session is not None
+            _will_save_session(self._request)
             and (kind is None or issubclass(kind, Exception))
-            and (session.modified or settings.SESSION_SAVE_EVERY_REQUEST)
-            and not (session.is_empty() or self._lease.released)
-            and self._request.resolver_match  # Otherwise no middleware is going to save it.
+            and not self._lease.released
         ):
-            _Saving(self._lease, session, "save", self._request)
+            _Saving(self._lease, self._request, SAVE_SESSION, self._request)  # It stays there.
 
     def _stale(self) -> list[Callable[[], None]]:
         if self._request is None:
@@ -70,6 +69,8 @@ class Serving:
 
 
 class _Saving(PendingCall):
+    """Keeps the lock until the session middleware has done its work."""
+
     __slots__ = ()
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -77,6 +78,18 @@ class _Saving(PendingCall):
             return call()
         with self.lease:
             return call()
+
+
+def _will_save_session(request: Any) -> bool:
+    if not (hasattr(request, "session") and request.resolver_match):
+        return False  # No middleware has seen this request.
+    messages: Any = getattr(request, "_messages", None)
+    if isinstance(messages, SessionStorage) and (messages.added_new or messages.used):
+        return True  # They get into the session only after the view.
+    session = _loaded_session(request)
+    if session is None or session.is_empty():
+        return False
+    return bool(session.modified or settings.SESSION_SAVE_EVERY_REQUEST)
 
 
 def _loaded_session(request: Any) -> Any:
@@ -107,15 +120,21 @@ def _read_session(session: Any) -> None:
 
 def _read_user(user: Any) -> None:
     snapshots.track_user_model(type(user))
+    attached = user._state.fields_cache
+    loaded = list(attached)  # Django drops an object from it when the foreign key changes.
     if not _read_fields(user):
         # The view's save() would bring it back.
         raise PermissionDenied("The user was deleted while the request waited for its lock.")
-    vars(user).pop("_prefetched_objects_cache", None)
-    attached = user._state.fields_cache
-    for name, other in list(attached.items()):
+    # Everything is loaded now, because an async view could not do it later.
+    for name in loaded:
+        other = attached.get(name)
         if other is None or (_is_stored(other) and not _read_fields(other)):
-            del attached[name]
-            getattr(user, name, None)  # Now, because an async view could not load it later.
+            attached.pop(name, None)
+            getattr(user, name, None)
+    prefetched = getattr(user, "_prefetched_objects_cache", {})
+    for name, rows in prefetched.items():
+        prefetched[name] = rows.all()
+        len(prefetched[name])
 
 
 def _read_fields(instance: Model) -> bool:
@@ -125,9 +144,11 @@ def _read_fields(instance: Model) -> bool:
     if fresh is None:
         return False
     values, stored = vars(instance), snapshots.stored_fields(instance)
-    for name in (field.attname for field in instance._meta.concrete_fields):
+    loaded = [field.attname for field in instance._meta.concrete_fields if field.attname in values]
+    for name in loaded:
+        getattr(fresh, name)  # The manager may have deferred it.
         is_ours = stored is not None and snapshots.is_changed(values, stored, name)
-        if name in values and not is_ours and values[name] != getattr(fresh, name):
+        if not is_ours and snapshots.is_changed(values, snapshots.take(vars(fresh), [name]), name):
             setattr(instance, name, vars(fresh)[name])
     instance._state.db = fresh._state.db
     snapshots.note_fields(instance, vars(fresh))

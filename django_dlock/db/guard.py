@@ -104,6 +104,7 @@ class Commit:
 
     def begin(self, with_timer: bool) -> bool:
         timer = time_left(self._holds) * TIMER_SHARE if with_timer else None
+        # Until begin() returns, an interruption has to assume that the transaction is open.
         self._timer_set, self._own_transaction = now(), True
         self._own_transaction = self.vendor.begin(timer)
         return self._own_transaction
@@ -157,7 +158,7 @@ class Commit:
             if self._own_transaction or isinstance(error, LockLost):
                 self.vendor.roll_back()
             else:
-                self.vendor.commit_failed()
+                self.vendor.recover_or_raise()
         except driver_error:
             self._give_up_connection()
             if isinstance(error, (Error, driver_error)):

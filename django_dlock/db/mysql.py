@@ -11,6 +11,7 @@ WRONG_VALUE, TRANSACTION_IN_PROGRESS = 1231, 1568
 LONGEST_TIMEOUT = 2_000_000
 
 # Turning autocommit on is a commit, and 2 is refused as a value: this commits only if in time.
+# All values are read before any is set, so the last part puts autocommit back.
 COMMIT_IN_TIME = (
     "SET autocommit = 0, autocommit = IF(UTC_TIMESTAMP(6) < @dlock_until, 1, 2), "
     "autocommit = @@autocommit"
@@ -33,7 +34,7 @@ class MySQL(Vendor):
         is_old = self.connection.mysql_is_mariadb and self.connection.mysql_version < (11, 1)
         read_only = "tx_read_only" if is_old else "transaction_read_only"
         settings = f"@@{read_only} = @@{read_only}, autocommit = IF(@@autocommit, 0, 2)"
-        self._began = True
+        self._began = True  # Already, so that restore() undoes it after an interruption.
         try:
             if timer is None:
                 self.run(f"SET {settings}")
@@ -59,7 +60,7 @@ class MySQL(Vendor):
                 return False
         return super().commit(send, spare)
 
-    def commit_failed(self) -> None:
+    def recover_or_raise(self) -> None:
         self.run("DO 0")
 
     def restore(self) -> None:

@@ -1,16 +1,19 @@
 """Django has no hook for a rollback, or for the moment before a commit. So we wrap its methods."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from django.contrib.sessions.backends.base import SessionBase
+from django.contrib.sessions.middleware import SessionMiddleware
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.db.transaction import Atomic
 from django.db.utils import ConnectionRouter
+from django.http import HttpRequest
 
 from django_dlock.db import guard
 from django_dlock.db.snapshots import note_session
@@ -21,6 +24,9 @@ from django_dlock.policy.ownership import entered, guarding_holds, unguarded
 from django_dlock.policy.transactions import begun
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+#: The method of a request through which its session is saved. A lock can stand in for it.
+SAVE_SESSION = "_dlock_save_session"
 
 #: Django's own versions of the methods below, by name.
 originals = SimpleNamespace()
@@ -33,6 +39,7 @@ def install() -> None:
     for name, (cls, method) in replacements.items():
         setattr(originals, name, getattr(cls, name))
         setattr(cls, name, functools.update_wrapper(method, getattr(cls, name)))
+    setattr(HttpRequest, SAVE_SESSION, staticmethod(operator.call))
     SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
 
 
@@ -57,8 +64,10 @@ def _execute(self: Any, sql: Any, params: Any, *ignored_wrapper_args: Any) -> An
 
 @_replaces(CursorWrapper)
 def _executemany(self: Any, sql: Any, param_list: Any, *ignored_wrapper_args: Any) -> Any:
-    send = functools.partial(originals._executemany, self, sql, param_list)
     holds = guarding_holds()
+    if holds and self.db.autocommit and isinstance(param_list, Iterator):
+        param_list = list(param_list)  # Or the caller's code would run inside our transaction.
+    send = functools.partial(originals._executemany, self, sql, param_list)
     return guard.execute(self, holds, send, sql, param_list, many=True) if holds else send()
 
 
@@ -217,3 +226,9 @@ async def _aget_session(self: Any, no_load: bool = False) -> Any:
     if not hasattr(self, "_session_cache"):
         note_session(self, await originals._aget_session(self, no_load))
     return await originals._aget_session(self, no_load)
+
+
+@_replaces(SessionMiddleware)
+def process_response(self: Any, request: Any, response: Any) -> Any:
+    through = getattr(request, SAVE_SESSION, operator.call)
+    return through(originals.process_response, self, request, response)

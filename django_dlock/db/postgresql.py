@@ -70,7 +70,7 @@ class PostgreSQL(Vendor):
         if self._status() != IDLE:
             super().roll_back()
 
-    commit_failed = roll_back
+    recover_or_raise = roll_back
 
     def run(self, sql: str) -> None:
         if hasattr(self.driver, "pgconn"):

@@ -5,26 +5,41 @@ With that, a locked view can read it again and still keep what the request has c
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
+from django.core.files import File
 from django.db.models import Model
 
 Snapshot = dict[str, Any]
 
-_ABSENT = object()
+_IMMUTABLE = (str, int, type(None), date, float, Decimal, UUID, time, timedelta, bytes)
 _user_models: set[type[Model]] = set()
 
 
-def _snapshot(values: Mapping[str, Any], names: Iterable[str]) -> Snapshot:
+def take(values: Mapping[str, Any], names: Iterable[str]) -> Snapshot:
     return {name: _frozen(values[name]) for name in names if name in values}
 
 
 def is_changed(values: Mapping[str, Any], stored: Snapshot, name: str) -> bool:
-    return bool(_frozen(values.get(name, _ABSENT)) != stored.get(name, _ABSENT))
+    if name in values and name in stored:
+        return bool(_frozen(values[name]) != stored[name])
+    return name in values or name in stored
 
 
 def _frozen(value: Any) -> Any:
-    return repr(value) if isinstance(value, (dict, list)) else value  # They change in place.
+    """A stand-in that can be compared and pickled, and that a change in place does not reach."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, File):
+        return value.name
+    if isinstance(value, memoryview):
+        return bytes(value)
+    if isinstance(value, set):
+        return frozenset(value)
+    return repr(value.tolist() if hasattr(value, "tolist") else value)  # NumPy's repr is cut short.
 
 
 def stored_fields(instance: Model) -> Snapshot | None:
@@ -41,9 +56,9 @@ def note_fields(instance: Model, values: Mapping[str, Any], names: Any = None) -
     """The database has these values for the named fields, or for all of them."""
     attributes = _attributes(type(instance))
     if names is None:
-        stored = _snapshot(values, attributes.values())
+        stored = take(values, attributes.values())
     else:
-        noted = _snapshot(values, (attributes.get(name, name) for name in names))
+        noted = take(values, (attributes.get(name, name) for name in names))
         stored = {**(stored_fields(instance) or {}), **noted}
     _store_fields(instance, tuple(stored), stored.values())
 
@@ -54,7 +69,7 @@ def stored_session(session: Any) -> Snapshot | None:
 
 
 def note_session(session: Any, data: Mapping[str, Any]) -> None:
-    session._dlock_stored = session.session_key, _snapshot(data, data)
+    session._dlock_stored = session.session_key, take(data, data)
 
 
 @functools.cache

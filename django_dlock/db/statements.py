@@ -6,6 +6,7 @@ from typing import Any
 
 _WORD = re.compile(r"[A-Za-z_]+")
 _PLAIN_START = re.compile(r"\s*([A-Za-z_]+)")
+_MARIADB_SETTINGS = re.compile(r"^\s*SET\s+STATEMENT\b[\s\S]*?\bFOR\b", re.IGNORECASE)
 _CHANGES_ROWS = re.compile(r"\b(?:INSERT|UPDATE|DELETE|MERGE|REPLACE)\b(?!\s*\()", re.IGNORECASE)
 
 #: A statement with more characters and values than this may take a while to prepare and send.
@@ -18,11 +19,11 @@ def verbs(sql: str, not_code: re.Pattern[str]) -> list[str]:
     A WITH counts as an UPDATE if it changes rows.
     """
     start = _PLAIN_START.match(sql)
-    if start and ";" not in sql and (verb := start[1].upper()) != "WITH":
+    if start and ";" not in sql and (verb := start[1].upper()) not in ("WITH", "SET"):
         return [verb]
     found = []
     for statement in not_code.sub(" ", sql).split(";"):
-        if word := _WORD.search(statement):
+        if word := _WORD.search(_MARIADB_SETTINGS.sub("", statement)):
             verb = word[0].upper()
             found.append("UPDATE" if verb == "WITH" and _CHANGES_ROWS.search(statement) else verb)
     return found
@@ -40,9 +41,12 @@ def text_of(sql: Any, connection: Any) -> str:
 
 
 def is_bulky(sql: str, params: Any) -> bool:
-    size = len(sql)
-    if isinstance(params, (list, tuple, dict)):
-        for value in params.values() if isinstance(params, dict) else params:
-            # psycopg 3 and psycopg 2 wrap binary and JSON values.
-            size += length_hint(getattr(value, "obj", getattr(value, "adapted", value)))
+    size, values = len(sql), [params]
+    while values and size <= BULKY:
+        value = values.pop()
+        # psycopg 3 and psycopg 2 wrap binary and JSON values.
+        value = getattr(value, "obj", getattr(value, "adapted", value))
+        size += length_hint(value)
+        if isinstance(value, (list, tuple, dict)) and size <= BULKY:
+            values += value.values() if isinstance(value, dict) else value
     return size > BULKY

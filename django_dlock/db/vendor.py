@@ -21,7 +21,8 @@ class Vendor:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.driver = connection.connection
-        #: Once it has answered us, the server accepts a commit for no longer than this.
+        #: Once it has answered us, the server accepts a commit for no longer than this. It is
+        #: infinite until a timer starts, and 0 for a database that has none.
         self.timer = math.inf
 
     @classmethod
@@ -64,7 +65,7 @@ class Vendor:
         else:
             self.driver.rollback()
 
-    def commit_failed(self) -> None:
+    def recover_or_raise(self) -> None:
         """Leave the caller's transaction as a failed commit does. Raise if the server is gone."""
 
     def restore(self) -> None:

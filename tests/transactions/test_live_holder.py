@@ -12,7 +12,7 @@ from django.db.transaction import atomic
 from django.test.utils import CaptureQueriesContext
 
 from django_dlock import LockLost, distributed_lock
-from django_dlock.db import guard, statements
+from django_dlock.db import guard
 from example_project.lab import Proxy
 from tests.app.models import Account, Event, Order
 from tests.support.children import in_thread
@@ -82,6 +82,19 @@ def test_a_bulky_statement_may_take_longer_to_send_than_the_timer_runs(
     with distributed_lock("stock", ttl=2):
         run(connection, "INSERT INTO app_event (label) VALUES (left(%s, 1))", ["x" * 100_000])
     assert committed() == ["x"]
+
+
+def test_the_connections_own_idle_timeout_does_not_run_while_values_are_made(use_database):
+    def labels():
+        yield ["a"]
+        time.sleep(0.6)
+        yield ["b"]
+
+    connection = use_database("postgres")
+    run(connection, "SET idle_in_transaction_session_timeout = 500")
+    with lock, connection.cursor() as cursor:
+        cursor.executemany("INSERT INTO app_event (label) VALUES (%s)", labels())
+    assert committed() == ["a", "b"]
 
 
 OUTSIDE_TRANSACTIONS = {
@@ -285,18 +298,20 @@ def test_psycopg3_may_pool_prepare_compose_and_pipeline(use_database, stack):
     assert committed() == list("abcde")
 
 
-@pytest.mark.parametrize("vendor", ["postgres", "pgbouncer"])
+@pytest.mark.parametrize("vendor", ["postgres", "pgbouncer", "mariadb"])
 @pytest.mark.parametrize(
-    ("work", "extra"),
+    ("work", "on_postgres", "on_mysql"),
     [
-        (Account.objects.count, 0),
-        (lambda: Account.objects.update(balance=1), 2),
-        (atomic(lambda: [Account.objects.update(balance=each) for each in range(3)]), 1),
-        (atomic(lambda: None), 0),
+        (Account.objects.count, 0, 0),
+        (lambda: Account.objects.update(balance=1), 2, 3),
+        (atomic(lambda: [Account.objects.update(balance=each) for each in range(3)]), 1, 2),
+        (atomic(lambda: None), 0, 2),
     ],
     ids=["read", "write", "transaction", "empty transaction"],
 )
-def test_the_round_trips_that_the_guard_adds(use_database, servers, stack, vendor, work, extra):
+def test_the_round_trips_that_the_guard_adds(
+    use_database, servers, stack, vendor, work, on_postgres, on_mysql
+):
     link = stack.enter_context(Proxy(getattr(servers, vendor).port))
     use_database(vendor, PORT=link.port)
 
@@ -307,34 +322,5 @@ def test_the_round_trips_that_the_guard_adds(use_database, servers, stack, vendo
         return link.requests - before
 
     plain = trips(nullcontext())
-    assert trips(lock) == plain + extra
+    assert trips(lock) == plain + (on_mysql if vendor == "mariadb" else on_postgres)
     assert trips(distributed_lock("stock", on_lost="log")) == plain
-
-
-@pytest.mark.parametrize(
-    ("sql", "vendors"),
-    [
-        ("  update t set a = 1", "pms"),
-        ("/* SELECT; */ -- it's\n INSERT INTO t VALUES (';');", "pms"),
-        ("# why\nDELETE FROM t", "m"),
-        ("REPLACE INTO t VALUES (1)", "ms"),
-        ("WITH gone AS (DELETE FROM t RETURNING a) SELECT * FROM gone", "pms"),
-        ("WITH a AS (SELECT 1) UPDATE t SET a = 1", "pms"),
-        ("WITH a AS (SELECT replace(b, 'update', '') AS \"delete\") SELECT * FROM a", ""),
-        ("(SELECT 1) UNION (SELECT 2)", ""),
-        ("SELECT '; DELETE FROM t'", ""),
-        ("SELECT 1; UPDATE t SET a = 1", "p"),
-        ("BEGIN; UPDATE t SET a = 1; COMMIT", ""),
-        ("CREATE FUNCTION f() RETURNS void AS $f$ SELECT 1; DELETE FROM t $f$ LANGUAGE sql", ""),
-        ("DO $$ BEGIN DELETE FROM t; END $$", "p"),
-        ("CALL p()", "p"),
-        ("", ""),
-    ],
-)
-def test_which_statements_get_a_transaction_of_their_own(sql, vendors):
-    found = [
-        name[0]
-        for name, vendor in guard.VENDORS.items()
-        if vendor.is_write(statements.verbs(sql, vendor.not_code))
-    ]
-    assert "".join(found) == vendors

@@ -2,7 +2,10 @@ import gc
 from types import ModuleType
 
 import pytest
+from django.contrib.auth.models import User
 from django.urls import path
+
+from tests.app.models import Wallet
 
 pytest.register_assert_rewrite("tests.views.sale")
 
@@ -18,6 +21,16 @@ def route(memory_store, settings):
         return view
 
     return route
+
+
+@pytest.fixture
+def user(use_database, client):
+    """Signed in, on the `client`."""
+    use_database("postgres")
+    user = User.objects.create_user("buyer", password="secret", last_name="0")
+    Wallet.objects.create(user=user)
+    client.force_login(user)
+    return user
 
 
 @pytest.fixture

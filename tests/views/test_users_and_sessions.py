@@ -6,50 +6,38 @@ from threading import Barrier
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.decorators import login_required
-from django.contrib.auth.models import User
-from django.contrib.sessions.backends.db import SessionStore
+from django.contrib.auth.models import Group, User
 from django.contrib.sessions.models import Session
 from django.db import connection
-from django.http import Http404, HttpResponse
-from django.test import AsyncClient, Client
+from django.db.models import Prefetch, prefetch_related_objects
+from django.http import HttpResponse
+from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from rest_framework.authentication import BasicAuthentication
 from rest_framework.decorators import api_view, authentication_classes
-from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from django_dlock import LockLost, current_lease, distributed_lock
+from django_dlock import distributed_lock
 from django_dlock.adapters import requests
-from django_dlock.testing import lose_lock
 from tests.app.models import Wallet
 from tests.support.children import in_thread
-from tests.views.support import held, page
+from tests.views.signed_in import (
+    asynchronous,
+    change_stored_session,
+    count_in_session,
+    lock,
+    stored_session,
+    visit,
+)
+from tests.views.support import held
+
+pytestmark = pytest.mark.usefixtures("user")
 
 CLIENTS, VISITS = 4, 10
-lock = distributed_lock("wallet:{request.user.pk}", wait=60)
-
-
-@pytest.fixture(autouse=True)
-def user(use_database, client):
-    use_database("postgres")
-    user = User.objects.create_user("buyer", password="secret", last_name="0")
-    Wallet.objects.create(user=user)
-    client.force_login(user)
-    return user
 
 
 def stored_user():
     return User.objects.get()
-
-
-def stored_session():
-    return Session.objects.get().get_decoded()
-
-
-def change_stored_session(**values):
-    session = SessionStore(Session.objects.get().pk)
-    session.update(values)
-    session.save()
 
 
 def race(client, view, route, visits=VISITS, before_lock=None):
@@ -78,18 +66,6 @@ def count_on_user(request, pk):
     request.user.last_name = str(int(request.user.last_name) + 1)
     request.user.save()
     return HttpResponse()
-
-
-def count_in_session(request, pk):
-    request.session["count"] = request.session.get("count", 0) + 1
-    return HttpResponse()
-
-
-def asynchronous(view):
-    async def async_view(request, pk):
-        return await sync_to_async(view)(request, pk)
-
-    return async_view
 
 
 def in_a_class(view):
@@ -163,116 +139,6 @@ def test_without_reading_again_updates_are_lost_and_a_token_is_spent_twice(
     assert int(stored_user().last_name) < 40
     change_stored_session(token="once")
     assert race(client, lambda lock: lock(spend_token), route, 1) == [201] * 4
-
-
-@pytest.fixture
-def held_at_save(monkeypatch):
-    seen, save = [], SessionStore.save
-
-    def saving(session, *args, **kwargs):
-        seen.append(current_lease() and current_lease().name)
-        return save(session, *args, **kwargs)
-
-    monkeypatch.setattr(SessionStore, "save", saving)
-    return seen
-
-
-def change_and_fail(request, pk):
-    count_in_session(request, pk)
-    raise Http404
-
-
-def change_while_rendering(request, pk):
-    return page(request, call=lambda: count_in_session(request, pk))
-
-
-def change_in_drf(request, pk):
-    count_in_session(request, pk)
-    return Response()
-
-
-SAVED = {
-    "function": lock(count_in_session),
-    "async": lock(asynchronous(count_in_session)),
-    "404": lock(change_and_fail),
-    "template": lock(change_while_rendering),
-    "DRF": api_view()(lock(change_in_drf)),
-    "atomic": distributed_lock("wallet:{request.user.pk}", atomic=True)(count_in_session),
-    "two locks": distributed_lock("shop")(lock(count_in_session)),
-}
-
-
-@pytest.mark.parametrize("asgi", [False, True], ids=["wsgi", "asgi"])
-@pytest.mark.parametrize("kind", SAVED)
-@pytest.mark.usefixtures("no_collector")
-def test_a_changed_session_is_saved_under_the_lock(client, route, user, held_at_save, kind, asgi):
-    route(SAVED[kind])
-    async_client = AsyncClient()
-    async_client.cookies = client.cookies
-    response = async_to_sync(async_client.get)("/7") if asgi else client.get("/7")
-    assert "sessionid" in response.cookies
-    assert held_at_save in ([f"wallet:{user.pk}"], ["shop"] * (kind == "two locks"))
-    assert (stored_session()["count"], held()) == (1, [])
-
-
-def test_without_the_wait_a_session_is_saved_after_the_lock(
-    client, route, held_at_save, monkeypatch
-):
-    monkeypatch.setattr(requests, "_Saving", lambda *args: None)
-    route(SAVED["function"])
-    client.get("/7")
-    assert held_at_save == [None]
-
-
-def test_a_session_that_is_saved_at_every_request_is_saved_under_the_lock(
-    client, route, settings, user, held_at_save
-):
-    settings.SESSION_SAVE_EVERY_REQUEST = True
-    route(lock(lambda request, pk: HttpResponse()))
-    client.get("/7")
-    assert held_at_save == [f"wallet:{user.pk}"]
-
-
-@pytest.mark.parametrize("changes", [False, True])
-def test_only_a_changed_session_keeps_the_lock_after_the_view(client, route, user, changes):
-    view = lock(count_in_session if changes else lambda request, pk: None)
-    route(lambda request, pk: [view(request, pk), HttpResponse("".join(held()))][1])
-    assert client.get("/7").text == f"wallet:{user.pk}" * changes
-
-
-@pytest.mark.usefixtures("no_collector")
-def test_a_session_that_is_never_saved_frees_the_lock_with_the_request(client, route):
-    route(lock(lambda request, pk: count_in_session(request, pk) and HttpResponse(status=500)))
-    session = client.get("/7").wsgi_request.session
-    assert ("count" in stored_session(), held()) == (False, [])
-    session.save()
-    assert stored_session()["count"] == 1
-
-
-def test_a_holder_that_loses_its_lock_after_the_view_does_not_save_its_session(client, route, user):
-    def view(request, pk):
-        response = lock(count_in_session)(request, pk)
-        lose_lock(f"wallet:{user.pk}")
-        return response
-
-    route(view)
-    with pytest.raises(LockLost):
-        client.get("/7")
-    assert "count" not in stored_session()
-
-
-def visit(client, route, before, inside):
-    """Run `before` on the way to the lock, and return what `inside` gives under it."""
-    results = []
-
-    def view(request, pk):
-        before(request)
-        results.append(lock(inside)(request))
-        return HttpResponse()
-
-    route(view)
-    response = client.get("/7")
-    return results[0] if results else response.status_code
 
 
 def test_what_the_request_has_changed_on_the_user_is_kept(client, route):
@@ -375,6 +241,29 @@ def test_a_related_object_that_has_come_or_gone_meanwhile_is_seen(client, route,
 
     assert not visit(client, route, remove, has_wallet)
     assert visit(client, route, add, has_wallet)
+
+
+def test_an_async_view_finds_a_prefetched_list_loaded_fresh_and_still_filtered(rf, user):
+    @distributed_lock("wallet")
+    async def view(request):
+        return [group.name for group in request.user.groups.all()]
+
+    request = rf.get("/")
+    request.user = stored_user()
+    prefetch_related_objects([request.user], Prefetch("groups", Group.objects.exclude(name="b")))
+    user.groups.set(Group.objects.create(name=name) for name in "ab")
+    assert async_to_sync(view)(request) == ["a"]
+
+
+def test_an_async_view_finds_the_object_that_a_changed_foreign_key_leads_to(rf):
+    @distributed_lock("wallet")
+    async def view(request):
+        return request.user.user.username
+
+    request = rf.get("/")
+    request.user = Wallet.objects.select_related("user").get()  # DRF lets any model be the user.
+    Wallet.objects.update(user=User.objects.create_user("heir"))
+    assert async_to_sync(view)(request) == "heir"
 
 
 @pytest.mark.parametrize(
