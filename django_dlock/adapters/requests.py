@@ -9,7 +9,7 @@ from django.conf import settings
 from django.contrib.messages.storage.session import SessionStorage
 from django.contrib.sessions.backends.base import SessionBase
 from django.core.exceptions import PermissionDenied
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 from django.utils.functional import LazyObject
 
 from django_dlock.adapters import views
@@ -49,7 +49,7 @@ class Serving:
             and (kind is None or issubclass(kind, Exception))
             and not self._lease.released
         ):
-            _Saving(self._lease, self._request, SAVE_SESSION, self._request)  # It stays there.
+            _Saving(self._lease, self._request, SAVE_SESSION, self._request)  # It attaches itself.
 
     def _stale(self) -> list[Callable[[], None]]:
         if self._request is None:
@@ -133,8 +133,9 @@ def _read_user(user: Any) -> None:
             getattr(user, name, None)
     prefetched = getattr(user, "_prefetched_objects_cache", {})
     for name, rows in prefetched.items():
-        prefetched[name] = rows.all()
-        len(prefetched[name])
+        if isinstance(rows, QuerySet):
+            prefetched[name] = rows.all()
+            len(prefetched[name])
 
 
 def _read_fields(instance: Model) -> bool:
