@@ -72,15 +72,20 @@ def test_values_may_take_longer_to_make_than_the_timer_runs(database):
 
 
 @pytest.mark.parametrize("vendor", ["postgres", "mariadb"])
+@pytest.mark.parametrize(
+    ("method", "params"),
+    [("execute", ["x" * 100_000]), ("executemany", [["x"]])],
+    ids=["large", "many"],
+)
 def test_a_bulky_statement_may_take_longer_to_send_than_the_timer_runs(
-    use_database, servers, stack, vendor
+    use_database, servers, stack, vendor, method, params
 ):
     link = stack.enter_context(Proxy(getattr(servers, vendor).port))
     connection = use_database(vendor, PORT=link.port)
     reached = link.blackhole_at(b"INSERT")
     in_thread(lambda: (reached.wait(30), time.sleep(1.3), link.heal()))
-    with distributed_lock("stock", ttl=2):
-        run(connection, "INSERT INTO app_event (label) VALUES (left(%s, 1))", ["x" * 100_000])
+    with distributed_lock("stock", ttl=2), connection.cursor() as cursor:
+        getattr(cursor, method)("INSERT INTO app_event (label) VALUES (left(%s, 1))", params)
     assert committed() == ["x"]
 
 
