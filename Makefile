@@ -13,7 +13,7 @@ shop: $(VENV)/.example
 	$(MANAGE) open_shop $(ARGS)
 
 compare: $(VENV)/.example
-	$(MANAGE) flash_sale --compare $(ARGS)
+	$(BIN)/python -m benchmarks.ladder $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 4 --dist loadfile $(ARGS)

@@ -13,7 +13,7 @@ from django.core.management import call_command
 from django.test import Client, override_settings
 from django.urls import URLResolver, path
 
-from example_project import lab
+import lab
 
 COUNTS = (1_000, 10_000)
 UNRELATED_KEYS = 1_000_000

@@ -11,7 +11,7 @@ import pymysql
 from django.conf import settings
 from django.core.management import call_command
 
-from example_project.lab import MariaDB, Postgres, Proxy, Redis
+from lab import MariaDB, Postgres, Proxy, Redis
 
 DELAY = 0.001
 DJANGOS_APPS = ("django.contrib.contenttypes", "django.contrib.auth", "django.contrib.sessions")

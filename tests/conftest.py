@@ -10,7 +10,7 @@ from django.core.management.color import no_style
 from django.db import connections
 from django.test import override_settings
 
-from example_project.lab import MissingServer, Proxy
+from lab import MissingServer, Proxy
 from tests.support import stores
 from tests.support.children import Child
 from tests.support.servers import Servers, set_database

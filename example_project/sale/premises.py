@@ -10,17 +10,20 @@ from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import connection, connections
 
-from example_project import lab
+import lab
 from example_project.environment import database_settings
 from example_project.shop.models import Product
 
 
-def add_server_arguments(parser: ArgumentParser) -> None:
+def add_locks_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--locks",
         choices=["database", "redis"],
         help="Keep the locks in the database, or in a throwaway Redis. Default: $SHOP_LOCKS.",
     )
+
+
+def add_database_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--database",
         choices=["sqlite", "postgres", "mariadb"],

@@ -11,9 +11,9 @@ from http.client import HTTPConnection, HTTPException
 from django.urls import reverse
 from django.utils.crypto import get_random_string
 
-from example_project.lab import WebServer
 from example_project.shop.models import Product
 from example_project.shop.stock import tally
+from lab import WebServer
 
 
 @dataclass(frozen=True)

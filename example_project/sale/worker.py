@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from example_project.lab import Server
-from example_project.lab.web import REPOSITORY
+from lab import Server
+from lab.web import REPOSITORY
 
 
 class CeleryWorker(Server):

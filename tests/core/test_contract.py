@@ -23,7 +23,7 @@ from django_dlock.backends.redis import primary
 from django_dlock.policy.conf import get_backend
 from django_dlock.policy.keeper import keeper
 from django_dlock.runtime.flows import run
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.failover.looking import token, until_settled
 from tests.support.children import in_thread
 from tests.support.locks import is_free, recording, take_away, until_free, until_lost, until_waiting

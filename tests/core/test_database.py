@@ -13,7 +13,7 @@ from django.db import transaction
 
 from django_dlock import LockBusy, distributed_lock
 from django_dlock.policy.conf import get_backend
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.app.models import Event
 from tests.support.children import environment, in_thread
 from tests.support.locks import hold, is_free, until_waiting

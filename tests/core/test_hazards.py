@@ -25,7 +25,7 @@ from django_dlock.backends.rules import FORMAT, HELD, WAITING, Bid, Entry, Recor
 from django_dlock.policy import keeper
 from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.waiting import Listen
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.core.test_database import run_python
 from tests.support import stores
 from tests.support.children import environment, in_thread

@@ -17,7 +17,7 @@ from django_dlock import (
     resume_lease,
 )
 from django_dlock.signals import lock_lost
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support import children
 from tests.support.children import in_thread
 from tests.support.locks import is_free, recording, take_away, until_free, until_lost, until_waiting

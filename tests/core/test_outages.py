@@ -8,7 +8,7 @@ import pytest
 from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.base import Backend
 from django_dlock.policy.keeper import keeper
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.failover.looking import until_refused
 from tests.support.children import in_thread
 from tests.support.locks import hold, is_free, until_lost

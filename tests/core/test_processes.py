@@ -13,7 +13,7 @@ from django_dlock.backends.rules import Bid
 from django_dlock.policy.conf import get_backend
 from django_dlock.policy.keeper import Keeper
 from django_dlock.runtime.flows import run
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support import children
 from tests.support.locks import hold, is_free, until_waiting
 

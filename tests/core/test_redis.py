@@ -13,7 +13,7 @@ from django_dlock.backends.rules import Bid
 from django_dlock.policy.conf import REDIS, get_backend
 from django_dlock.runtime.flows import run
 from django_dlock.runtime.process import new_token
-from example_project.lab import Redis, wait_until
+from lab import Redis, wait_until
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_waiting
 from tests.support.stores import redis_alias

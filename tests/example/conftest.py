@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
-from example_project.lab import MissingServer
-from example_project.lab.web import REPOSITORY
+from lab import MissingServer
+from lab.web import REPOSITORY
+
+MANAGE = "example_project/manage.py"
 
 
 @pytest.fixture
@@ -33,32 +36,38 @@ def _own_shop(monkeypatch, tmp_path):
     monkeypatch.setenv("SHOP_HOME", str(tmp_path))
 
 
+def run_program(program, *arguments, fails=False, **env):
+    result = subprocess.run(
+        [sys.executable, *program, *arguments],
+        cwd=REPOSITORY,
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    if not fails and result.returncode and "is not installed" in result.stdout:
+        pytest.skip(result.stdout)
+    assert bool(result.returncode) == fails, result.stdout
+    return result.stdout
+
+
+def run_sale(program, results, arguments, **env):
+    """Return what it printed, and its results."""
+    printed = run_program(program, *arguments.split(), "--json", results, **env)
+    return printed, json.loads(results.read_text())
+
+
 @pytest.fixture
 def manage():
-    def manage(*arguments, fails=False, **env):
-        result = subprocess.run(
-            [sys.executable, REPOSITORY / "example_project" / "manage.py", *arguments],
-            env={**os.environ, **env},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            check=False,
-        )
-        if not fails and result.returncode and "is not installed" in result.stdout:
-            pytest.skip(result.stdout)
-        assert bool(result.returncode) == fails, result.stdout
-        return result.stdout
-
-    return manage
+    return partial(run_program, [MANAGE])
 
 
 @pytest.fixture
-def flash_sale(manage, tmp_path):
-    """Run the command, and return what it printed and its results."""
+def flash_sale(tmp_path):
+    return partial(run_sale, [MANAGE, "flash_sale"], tmp_path / "results.json")
 
-    def flash_sale(arguments, **env):
-        results = tmp_path / "results.json"
-        printed = manage("flash_sale", *arguments.split(), "--json", results, **env)
-        return printed, json.loads(results.read_text())
 
-    return flash_sale
+@pytest.fixture
+def compare(tmp_path):
+    return partial(run_sale, ["-m", "benchmarks.ladder"], tmp_path / "results.json")

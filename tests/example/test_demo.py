@@ -1,6 +1,6 @@
 import pytest
 
-from example_project import lab
+import lab
 
 SMALL = "--stock 20 --workers 2"
 

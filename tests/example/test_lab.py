@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import redis
 
-from example_project import lab
-from example_project.lab.processes import is_alive
-from example_project.lab.web import REPOSITORY
+import lab
+from lab.processes import is_alive
+from lab.web import REPOSITORY
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_server_that_cannot_start_shows_its_log(start):
 @pytest.mark.usefixtures("store")
 def test_a_server_does_not_outlive_a_killed_parent():
     script = (
-        "import os; from example_project.lab import Redis; server = Redis().start();"
+        "import os; from lab import Redis; server = Redis().start();"
         "print(server.pid, server.directory, flush=True); os.kill(os.getpid(), 9)"
     )
     parent = subprocess.run(

@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from example_project import lab
+import lab
 from example_project.sale.worker import CeleryWorker
 from tests.support.browser import chromium
 

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from example_project import lab
-from example_project.lab.web import REPOSITORY
+import lab
 from example_project.sale.worker import CeleryWorker
+from lab.web import REPOSITORY
 
 SEND_TASKS_AND_HOLD_THEIR_LOCK = """
 import sys
 from django_dlock import distributed_lock
-from example_project.lab import wait_until
+from lab import wait_until
 from example_project.shop.models import Product
 from example_project.shop.tasks import restock
 

@@ -5,7 +5,7 @@ from django_dlock.backends.inbox import inbox
 from django_dlock.policy.conf import QUORUM, get_backend
 from django_dlock.policy.keeper import keeper
 from django_dlock.runtime.process import now
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.faults.topologies import key_of
 from tests.support.locks import until_waiting
 

@@ -2,7 +2,7 @@
 
 from django_dlock import distributed_lock
 from django_dlock.policy.conf import get_backend
-from example_project.lab import Proxy, Redis, wait_until
+from lab import Proxy, Redis, wait_until
 from tests.failover.looking import holders, quorum_of, token, until_settled
 from tests.support.stores import redis_alias
 

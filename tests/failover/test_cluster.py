@@ -8,7 +8,7 @@ import pytest
 from django_dlock import LockBusy, LockUnavailable, distributed_lock, held_locks
 from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.flows import run
-from example_project.lab import Cluster, Redis, wait_until
+from lab import Cluster, Redis, wait_until
 from tests.failover.looking import (
     holders,
     renew_in,

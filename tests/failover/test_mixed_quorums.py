@@ -3,7 +3,7 @@
 import pytest
 
 from django_dlock import distributed_lock, held_locks
-from example_project.lab import Redis, wait_until
+from lab import Redis, wait_until
 from tests.failover.looking import quorum_of, take_and_release, until_renewed, until_settled
 from tests.faults.topologies import ROWS
 from tests.support.children import Value, in_thread

@@ -3,7 +3,7 @@
 import pytest
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock
-from example_project.lab import Redis
+from lab import Redis
 from tests.app.models import Account
 from tests.failover.looking import take_and_release, until_renewed
 from tests.faults.topologies import ROWS

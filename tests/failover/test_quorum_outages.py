@@ -17,7 +17,7 @@ from django_dlock import (
 from django_dlock.backends.quorum import election, member, poll
 from django_dlock.policy.conf import get_backend
 from django_dlock.runtime.flows import run
-from example_project.lab import Redis, wait_until
+from lab import Redis, wait_until
 from tests.failover.looking import (
     holders,
     quorum_of,

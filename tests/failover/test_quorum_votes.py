@@ -10,7 +10,7 @@ from django_dlock.backends import locmem
 from django_dlock.backends.quorum import member
 from django_dlock.policy.conf import DATABASE, MEMORY, get_backend
 from django_dlock.runtime.flows import run
-from example_project.lab import Proxy, Redis, wait_until
+from lab import Proxy, Redis, wait_until
 from tests.failover.looking import quorum_of, renew_in, take_and_release, token, until_renewed
 from tests.faults.operations import ask
 from tests.support.children import in_thread

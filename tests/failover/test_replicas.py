@@ -6,7 +6,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock
-from example_project.lab import Proxy, Redis, wait_until
+from lab import Proxy, Redis, wait_until
 from tests.failover.looking import holders, take_and_release, token, until_renewed
 from tests.faults.operations import ask, promote
 from tests.support.children import in_thread

@@ -12,7 +12,7 @@ from django_dlock.backends.redis import server as redis_server
 from django_dlock.backends.redis.sentinels import Sentinels
 from django_dlock.policy.conf import REDIS, get_backend
 from django_dlock.runtime.flows import run
-from example_project.lab import SentinelGroup, wait_until
+from lab import SentinelGroup, wait_until
 from tests.failover.looking import (
     holders,
     renew_in,

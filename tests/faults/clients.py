@@ -4,8 +4,8 @@ import time
 
 from django.conf import settings
 
-from example_project.lab import Proxy
-from example_project.lab.proxy import COMMIT
+from lab import Proxy
+from lab.proxy import COMMIT
 from tests.faults import client
 from tests.faults.checker import TTL
 from tests.support.children import Child, Value

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from redis import ResponseError
 
-from example_project.lab import wait_until
+from lab import wait_until
 
 
 def ask(server, *command):

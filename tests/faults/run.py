@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from example_project import lab
+import lab
 from tests.faults import client
 from tests.faults.checker import GRACE, TTL
 from tests.faults.clients import Client

@@ -9,9 +9,9 @@ from zlib import crc32
 
 from redis import RedisError
 
+import lab
 from django_dlock.backends.redis.backend import SHARDS
 from django_dlock.policy.conf import DATABASE, QUORUM, REDIS
-from example_project import lab
 from tests.faults.checker import TTL
 from tests.faults.client import BRIEF, LONG
 from tests.faults.operations import Migration, ask, follow, force_failover, promote, until_promoted

@@ -15,7 +15,7 @@ from django.utils import translation
 
 from django_dlock import current_lease, distributed_lock, held_locks, resume_lease, revoke
 from django_dlock.admin import LockAdmin
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.operating.support import (
     LIST,
     NASTY,

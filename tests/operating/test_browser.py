@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from example_project import lab
-from example_project.lab.web import REPOSITORY
+import lab
+from lab.web import REPOSITORY
 from tests.operating.support import LIST
 from tests.support.browser import chromium
 

@@ -3,8 +3,8 @@ from django.core import checks
 from django.test import override_settings
 from psycopg import IsolationLevel
 
+import lab
 from django_dlock.policy.conf import DATABASE, MEMORY, QUORUM, REDIS
-from example_project import lab
 from tests.support.servers import set_database
 from tests.support.stores import redis_alias
 

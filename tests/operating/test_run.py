@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from django_dlock import distributed_lock, held_locks, revoke
-from example_project.lab import Proxy, wait_until
-from example_project.lab.processes import is_alive
-from example_project.lab.web import REPOSITORY
+from lab import Proxy, wait_until
+from lab.processes import is_alive
+from lab.web import REPOSITORY
 from tests.support import stores
 from tests.support.children import environment
 from tests.support.locks import is_free, until_waiting

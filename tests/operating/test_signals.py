@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 
 from django_dlock import LockBusy, distributed_lock, held_locks, signals
 from django_dlock.testing import held_by_other, lose_lock
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.docs import samples
 from tests.support.locks import is_free, recording, take_away
 

@@ -14,8 +14,8 @@ from django_dlock.testing import (
     held_by_other,
     lose_lock,
 )
-from example_project.lab import wait_until
-from example_project.lab.web import REPOSITORY
+from lab import wait_until
+from lab.web import REPOSITORY
 from tests.app.models import Account
 from tests.support.children import environment
 from tests.support.docs import samples

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from example_project.lab import Redis
+from lab import Redis
 from tests.support.docs import ROOT, samples
 
 VIEW = """

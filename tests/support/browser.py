@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from example_project.lab import MissingServer
+from lab import MissingServer
 
 
 @contextmanager

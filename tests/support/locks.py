@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from django_dlock import LockBusy, distributed_lock, force_release, held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.children import in_thread
 
 

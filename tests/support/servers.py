@@ -6,7 +6,7 @@ from functools import cached_property
 from django.core.management import call_command
 from django.db import connections
 
-from example_project import lab
+import lab
 
 SQLITE = "django.db.backends.sqlite3"
 

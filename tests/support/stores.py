@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from django_dlock.backends import locmem
 from django_dlock.backends.database.sqlite import lock_file
 from django_dlock.policy.conf import DATABASE, MEMORY, QUORUM, REDIS
-from example_project.lab import MariaDB
+from lab import MariaDB
 
 SQL = ["sqlite", "postgres", "mariadb", "pgbouncer"]
 #: What processes can share.

@@ -5,7 +5,7 @@ import json
 
 import redis
 
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.tasks.app import app
 
 PATIENCE = 40

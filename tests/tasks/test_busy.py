@@ -7,7 +7,7 @@ from celery import chain, chord
 from celery.exceptions import TaskRevokedError
 
 from django_dlock import LockBusy, distributed_lock, held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_waiting
 from tests.tasks import jobs, journal

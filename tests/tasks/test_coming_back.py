@@ -17,7 +17,7 @@ from kombu.exceptions import EncodeError, OperationalError
 import django_dlock
 from django_dlock import current_lease, distributed_lock, held_locks
 from django_dlock.adapters import tasks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.locks import is_free
 
 PACKAGE = str(Path(django_dlock.__file__).parent)

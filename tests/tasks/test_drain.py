@@ -3,7 +3,7 @@
 import pytest
 
 from django_dlock import held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.stores import MAIN
 from tests.tasks.batches import drain
 from tests.tasks.workers import BROKER, POOLS, Worker, site

@@ -4,7 +4,7 @@ import pytest
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 
 from django_dlock import LockLost, distributed_lock, held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.locks import is_free, until_free
 from tests.support.stores import MAIN
 from tests.tasks import jobs, journal

@@ -6,7 +6,7 @@ import pytest
 from django.test import override_settings
 
 from django_dlock import distributed_lock, held_locks
-from example_project.lab import Proxy, wait_until
+from lab import Proxy, wait_until
 from tests.support.stores import make_store
 from tests.tasks import jobs, journal
 from tests.tasks.journal import outcome

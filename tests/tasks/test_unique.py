@@ -16,7 +16,7 @@ from kombu.exceptions import EncodeError
 from django_dlock import distributed_lock, held_locks
 from django_dlock.adapters import markers
 from django_dlock.celery import UniqueTask
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.children import in_thread
 
 

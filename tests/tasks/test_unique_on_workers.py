@@ -5,7 +5,7 @@ from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
 
 from django_dlock import distributed_lock, held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.children import in_thread
 from tests.tasks import jobs, journal
 from tests.tasks.app import app

@@ -10,7 +10,7 @@ from pathlib import Path
 from celery.backends.redis import RedisBackend
 from django.test import override_settings
 
-from example_project.lab import Server, wait_until
+from lab import Server, wait_until
 from tests.support import children, stores
 from tests.support.servers import set_database
 from tests.tasks import journal

@@ -12,7 +12,7 @@ from django.views import View
 from django_dlock import LockLost, distributed_lock
 from django_dlock.models import Claim
 from django_dlock.policy.claims import LONGEST_CLAIM, _next_sweep
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.children import in_thread
 from tests.support.locks import is_free
 from tests.transactions.support import claims, committed, expire, write

@@ -12,8 +12,8 @@ from django.db.transaction import atomic
 from django_dlock import LockLost, distributed_lock, resume_lease
 from django_dlock.db import guard
 from django_dlock.runtime.process import now
-from example_project.lab import Proxy, wait_until
-from example_project.lab.proxy import COMMIT
+from lab import Proxy, wait_until
+from lab.proxy import COMMIT
 from tests.app.models import Account, Order
 from tests.support.children import in_thread
 from tests.support.docs import ROOT

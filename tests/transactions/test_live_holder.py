@@ -13,7 +13,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_dlock import LockLost, distributed_lock
 from django_dlock.db import guard
-from example_project.lab import Proxy
+from lab import Proxy
 from tests.app.models import Account, Event, Order
 from tests.support.children import in_thread
 from tests.support.locks import is_free

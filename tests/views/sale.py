@@ -11,8 +11,8 @@ from http.client import HTTPConnection
 import pytest
 
 from django_dlock import distributed_lock
-from example_project.lab import WebServer, wait_until
-from example_project.lab.processes import is_stopped
+from lab import WebServer, wait_until
+from lab.processes import is_stopped
 from tests.app.models import Account, Event
 from tests.support.children import environment, in_thread
 from tests.support.locks import is_free, until_free

@@ -18,7 +18,7 @@ from django.views.generic import FormView
 
 from django_dlock import LockBusy, LockLost, current_lease, distributed_lock, held_locks
 from django_dlock.policy.conf import MEMORY
-from example_project.lab.ports import PortClaim
+from lab.ports import PortClaim
 from tests.support.stores import redis_alias
 from tests.transactions.support import committed, expire, write
 from tests.views.kinds import VIEWS, Async, Plain, coroutine, function, lock, on, subclass

@@ -13,7 +13,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.utils.functional import SimpleLazyObject
 
 from django_dlock import LockBusy, LockLost, current_lease, distributed_lock, held_locks
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.locks import is_free
 from tests.transactions.support import expire
 from tests.views.support import busy, eventually, held

@@ -16,7 +16,7 @@ from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
 from django_dlock import LockLost, current_lease, distributed_lock
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.locks import is_free
 from tests.transactions.support import committed, expire, write
 from tests.views.support import Visit, async_stream, eventually, held, page, rows, stream

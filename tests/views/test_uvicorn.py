@@ -1,6 +1,6 @@
 from contextlib import closing
 
-from example_project.lab import wait_until
+from lab import wait_until
 from tests.support.locks import is_free, until_free
 from tests.views.sale import UnderARealServer
 

@@ -9,7 +9,8 @@ from django.contrib.auth.models import User
 from django.core.management import BaseCommand, CommandError
 
 from example_project.sale.premises import (
-    add_server_arguments,
+    add_database_argument,
+    add_locks_argument,
     describe_premises,
     premises,
     shop_server,
@@ -21,7 +22,8 @@ class Command(BaseCommand):
     help = "Serve the shop's page, its admin and a Celery worker on loopback until Ctrl-C."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        add_server_arguments(parser)
+        add_locks_argument(parser)
+        add_database_argument(parser)
 
     def handle(self, **options: Any) -> None:
         with (

@@ -45,7 +45,7 @@ class Guardian:
         if self._process is None:
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-c", f"import {__name__} as g; g.guard({os.getpid()})"],
-                cwd=Path(__file__).resolve().parents[2],
+                cwd=Path(__file__).resolve().parents[1],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 bufsize=0,

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from django.db.models import Max
 from django.utils import timezone
 
-from example_project.lab import wait_until
-from example_project.lab.web import REPOSITORY
 from example_project.sale.premises import product_on_sale
 from example_project.shop.stock import tally
+from lab import wait_until
+from lab.web import REPOSITORY
 
 from . import buyers
 from .network import Network
@@ -62,7 +62,7 @@ class Buyer:
     def __init__(self, stack: ExitStack, role: Callable[..., None], *arguments: object) -> None:
         # Not a plain fork: this process has threads and open connections.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["example_project.ladder.preload"])
+        context.set_forkserver_preload(["benchmarks.ladder.preload"])
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=role, args=[theirs, *arguments], daemon=True)
         self._process.start()

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from .processes import is_alive
 from .server import MissingServer, Server
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[1]
 
 # uvicorn logs this line once a worker has loaded the application; gunicorn is told to.
 _WORKER_STARTED = re.compile(r"Started server process \[(\d+)\]")

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from example_project import lab
+import lab
 
 if TYPE_CHECKING:
     from redis import Redis

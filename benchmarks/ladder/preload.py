@@ -6,6 +6,6 @@ from contextlib import suppress
 import django
 
 django.setup()
-importlib.import_module("example_project.ladder.buyers")
+importlib.import_module("benchmarks.ladder.buyers")
 with suppress(ImportError):
     importlib.import_module("redis")

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from django.core.management import CommandError
 from django.db import connection
 
-from example_project.lab import Proxy
-from example_project.lab.ports import HOST
-from example_project.lab.proxy import COMMIT
+from lab import Proxy
+from lab.ports import HOST
+from lab.proxy import COMMIT
 
 from .buyers import Errand
 
