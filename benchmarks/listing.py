@@ -63,14 +63,13 @@ def set_up_django(database: dict[str, object]) -> Client:
 def hold(numbers: range) -> None:
     """Take locks as other processes would, each with a holder of its own and none renewed here."""
     from django_dlock.backends.rules import Bid
-    from django_dlock.policy.conf import get_backend
-    from django_dlock.policy.holder import describe
-    from django_dlock.runtime.flows import run
+    from django_dlock.core.holder import describe
+    from django_dlock.core.settings import get_backend
     from django_dlock.runtime.process import new_token
 
     for number in numbers:
         holder = describe("view", "shop.views.checkout", f"/products/{number}/checkout/")
-        run(get_backend("default").acquire(Bid(f"stock:{number}", new_token(), 3600, holder)))
+        get_backend("default").acquire(Bid(f"stock:{number}", new_token(), 3600, holder))
 
 
 def measure(client: Client, store: str, count: int) -> None:

@@ -39,7 +39,7 @@ def added_times(kind: str) -> Iterator[tuple[str, float, float]]:
 
     from django_dlock import distributed_lock
     from django_dlock.celery import UniqueTask
-    from tests.tasks.app import task
+    from tests.integrations.tasks.app import task
 
     def body(number: int) -> None: ...
 
@@ -59,8 +59,8 @@ def added_times(kind: str) -> Iterator[tuple[str, float, float]]:
 
 def drain_time(pool: str, seconds: float) -> tuple[float, float, float]:
     """The time taken, the least possible (the busiest key's runs end to end), and come-backs."""
-    from tests.tasks.batches import drain
-    from tests.tasks.workers import Worker
+    from tests.integrations.tasks.batches import drain
+    from tests.integrations.tasks.workers import Worker
 
     with Worker(pool, CONCURRENCY, worker_prefetch_multiplier=0):
         batch = drain(TASKS, KEYS, seconds)
@@ -80,8 +80,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     django.setup()
+    from tests.integrations.tasks.workers import site
     from tests.support.servers import Servers
-    from tests.tasks.workers import site
 
     with tempfile.TemporaryDirectory() as directory, Servers(Path(directory)) as servers:
         print(f"{'median, us':<30}{'plain':>8}{'ours':>8}{'added':>8}")

@@ -1,10 +1,10 @@
 """Distributed locks for Django views, Celery tasks and plain code."""
 
+from django_dlock.core.lease import Lease, current_lease
+from django_dlock.core.listing import LockInfo, force_release, held_locks, revoke
 from django_dlock.db.patches import install
 from django_dlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_dlock.lock import DistributedLock, aresume_lease, distributed_lock, resume_lease
-from django_dlock.policy.inspection import LockInfo, force_release, held_locks, revoke
-from django_dlock.policy.lease import Lease, current_lease
 
 __all__ = [
     "DistributedLock",

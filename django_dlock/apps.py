@@ -1,8 +1,7 @@
-from django.apps import AppConfig, apps
-from django.conf import settings
+from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
-from django_dlock.db.snapshots import track_user_model
+from django_dlock.db.patches import install
 
 
 class DlockConfig(AppConfig):
@@ -12,5 +11,4 @@ class DlockConfig(AppConfig):
     def ready(self) -> None:
         from django_dlock import checks  # noqa: F401
 
-        if apps.is_installed("django.contrib.auth"):
-            track_user_model(apps.get_model(settings.AUTH_USER_MODEL))
+        install()

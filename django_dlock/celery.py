@@ -13,11 +13,11 @@ from celery.contrib.django.task import DjangoTask
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from django_dlock.adapters.layers import layers
-from django_dlock.adapters.markers import PREFIX, Marker, free_markers
+from django_dlock.core.keys import Arguments, Keywords, names_from_call, text
+from django_dlock.core.options import SHORTEST_TTL, Duration, seconds
 from django_dlock.errors import LockUnavailable
-from django_dlock.policy.keys import Arguments, Keywords, names_from_call, text
-from django_dlock.policy.terms import SHORTEST_TTL, Duration, seconds
+from django_dlock.integrations.layers import layers
+from django_dlock.integrations.markers import PREFIX, Marker, free_markers
 from django_dlock.runtime.process import now
 from django_dlock.signals import logger
 

@@ -16,9 +16,8 @@ from django_dlock.backends.base import Backend
 from django_dlock.backends.database import DatabaseBackend
 from django_dlock.backends.locmem import LocMemBackend
 from django_dlock.backends.quorum import QuorumBackend
+from django_dlock.core.settings import build, configured, get_backend
 from django_dlock.errors import LockUnavailable
-from django_dlock.policy.conf import build, configured, get_backend
-from django_dlock.runtime.flows import run
 
 TAG = "dlock"
 NEARLY_DLOCK = re.compile(r"(DJANGO_)?(D_?|DISTRIBUTED_)LOCKS?(_\w+)?")
@@ -150,7 +149,7 @@ def _ask_server(backend: Backend) -> Iterator[CheckMessage]:
     if isinstance(backend, QuorumBackend):  # Each member is asked as an alias of its own.
         return
     try:
-        run(backend.check())
+        backend.check()
     except LockUnavailable as error:
         yield Caution(str(error), id="django_dlock.W007")
     except ImproperlyConfigured as error:

@@ -2,7 +2,7 @@
 
 from django.utils.translation import gettext, gettext_lazy, pgettext_lazy
 
-from django_dlock.policy.inspection import LockInfo
+from django_dlock.core.listing import LockInfo
 
 MODES = {
     "exclusive": gettext_lazy("Exclusive"),

@@ -1,25 +1,27 @@
 """`distributed_lock`: a description of a lock, and the ways to use it."""
 
+import dis
 import functools
-import inspect
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from types import FrameType
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from django.db.models import Model
 from django.views import View
 
-from django_dlock.adapters.decorator import decorate
-from django_dlock.adapters.tasks import is_task_object, running_task
-from django_dlock.policy import claims, tickets
-from django_dlock.policy.acquire import take
-from django_dlock.policy.holder import describe
-from django_dlock.policy.keys import lists_keys, literal_names
-from django_dlock.policy.lease import Lease
-from django_dlock.policy.ownership import actor
-from django_dlock.policy.terms import DEFAULT, Duration, OnBusy, Terms, check_terms
+from django_dlock.core import tickets
+from django_dlock.core.acquire import acquire
+from django_dlock.core.blocks import Exit, bind_to_statement
+from django_dlock.core.holder import describe
+from django_dlock.core.keys import lists_keys, literal_names
+from django_dlock.core.lease import Lease
+from django_dlock.core.options import DEFAULT, Duration, OnBusy, Options, check_options
+from django_dlock.core.ownership import actor
+from django_dlock.db.atomic import guard_transaction
+from django_dlock.integrations.decorator import decorate
+from django_dlock.integrations.tasks import is_task_object, running_task
 from django_dlock.runtime.flows import Flow, arun, run
 
 Target = TypeVar("Target")
@@ -28,70 +30,88 @@ Target = TypeVar("Target")
 class DistributedLock:
     """What `distributed_lock` returns. Threads and tasks can share one."""
 
-    __slots__ = ("_blocks", "_key", "_terms")
+    __slots__ = ("_by_hand", "_key", "_options")
 
-    def __init__(self, key: object, terms: Terms) -> None:
+    def __init__(self, key: object, options: Options) -> None:
         self._key = key
-        self._terms = terms
-        #: The leases of the `with` blocks that are open, with the frame and the owner of each.
-        self._blocks: dict[Lease, tuple[FrameType, object]] = {}
+        self._options = options
+        #: The blocks that were entered without a `with` statement, and who entered each.
+        self._by_hand: dict[Lease, object] = {}
 
     def __repr__(self) -> str:
-        return f"distributed_lock({self._key!r}, using={self._terms.using!r})"
+        return f"distributed_lock({self._key!r}, using={self._options.using!r})"
 
     def __call__(self, target: Target) -> Target:
-        return decorate(target, self._key, self._terms)  # type: ignore[no-any-return]
+        return decorate(target, self._key, self._options)  # type: ignore[no-any-return]
 
     def acquire(self) -> Lease:
         """Take the lock. The lease belongs to no thread; release it, or use it in `with`."""
-        return run(self._take(sys._getframe(1), "acquire()", reenter=False))
+        flow = self._acquire(
+            Lease(self._options.raises_if_lost), sys._getframe(1), "acquire()", reenter=False
+        )
+        return run(flow).hand_to_caller()
 
     async def aacquire(self) -> Lease:
-        return await arun(self._take(sys._getframe(1), "aacquire()", reenter=False))
+        flow = self._acquire(
+            Lease(self._options.raises_if_lost), sys._getframe(1), "aacquire()", reenter=False
+        )
+        return (await arun(flow)).hand_to_caller()
 
     def __enter__(self) -> Lease:
-        frame = sys._getframe(1)
-        lease = run(self._take(frame))
-        lease.step_in()
-        if self._terms.atomic:
-            claims.guard(lease, self._terms.atomic)
-        self._blocks[lease] = frame, lease.owner
+        in_statement = bind_to_statement(self, lease := Lease(self._options.raises_if_lost))
+        run(self._acquire(lease, sys._getframe(1))).step_in()
+        if self._options.atomic:
+            guard_transaction(lease, self._options.atomic)
+        if not in_statement:
+            self._by_hand[lease] = lease.owner
         return lease
-
-    def __exit__(self, *exc_info: Any) -> None:
-        self._close_block().__exit__(*exc_info)
 
     async def __aenter__(self) -> Lease:
-        frame = sys._getframe(1)
-        lease = await arun(self._take(frame, "async with"))
-        lease.step_in()
-        self._blocks[lease] = frame, lease.owner
+        in_statement = bind_to_statement(self, lease := Lease(self._options.raises_if_lost))
+        (await arun(self._acquire(lease, sys._getframe(1), "async with"))).step_in()
+        if not in_statement:
+            self._by_hand[lease] = lease.owner
         return lease
 
-    async def __aexit__(self, *exc_info: Any) -> None:
-        await self._close_block().__aexit__(*exc_info)
+    if TYPE_CHECKING:
 
-    def _take(self, frame: FrameType, use: str = "", reenter: bool = True) -> Flow[Lease]:
-        terms = self._terms
-        if terms.atomic and use:
+        def __exit__(self, *exc_info: object) -> None: ...
+        async def __aexit__(self, *exc_info: object) -> None: ...
+
+    else:
+
+        @Exit
+        def __exit__(self, leases: list[Lease], *exc_info: Any) -> None:
+            (leases[0] if leases else self._last_by_hand()).__exit__(*exc_info)
+
+        @Exit
+        def __aexit__(self, leases: list[Lease], *exc_info: Any) -> Awaitable[None]:
+            lease = leases[0] if leases else self._last_by_hand()
+            lease.end_with(leaving := lease.__aexit__(*exc_info))
+            return leaving
+
+    def _acquire(
+        self, lease: Lease, frame: FrameType, use: str = "", reenter: bool = True
+    ) -> Flow[Lease]:
+        options = self._options
+        if options.atomic and use:
             raise TypeError(f"atomic needs a sync function or a plain `with` block, not {use}.")
-        if terms.methods or terms.on_busy not in (None, "raise"):
-            argument = "methods" if terms.methods else "on_busy"
+        if options.methods or options.on_busy not in (None, "raise"):
+            argument = "methods" if options.methods else "on_busy"
             raise TypeError(f"{argument} is for decorators only. Catch LockBusy around a block.")
-        return take(terms, literal_names(self._key), _describe(frame), None, reenter)
+        return acquire(lease, options, literal_names(self._key), _describe(frame), None, reenter)
 
-    def _close_block(self) -> Lease:
-        """Find the block that is being left. A generator's may end on another thread."""
-        blocks = self._blocks
-        try:
-            [lease] = blocks
-        except ValueError:
-            frame, me = sys._getframe(2), actor()
-            # The newest from the caller's frame, or else, as with ExitStack, from the caller.
-            newest_first = reversed(blocks.copy().items())
-            lease = max(newest_first, key=lambda each: (each[1][0] is frame, each[1][1] == me))[0]
-        del blocks[lease]
-        return lease
+    def _last_by_hand(self) -> Lease:
+        """The caller's newest block, or else the only one."""
+        blocks = self._by_hand.copy()
+        leases = [lease for lease, owner in blocks.items() if owner == actor()][-1:] or list(blocks)
+        if len(leases) != 1:
+            raise RuntimeError(
+                f"{self!r} cannot tell which block to leave: this thread or task has entered none. "
+                "Use acquire(), and release the lease that it returns."
+            )
+        del self._by_hand[leases[0]]
+        return leases[0]
 
 
 def distributed_lock(
@@ -127,26 +147,31 @@ def distributed_lock(
     """
     arguments = using, wait, ttl, max_hold, min_hold, limit, shared, atomic, on_busy, on_lost
     try:
-        terms = check_terms(*arguments, methods)  # type: ignore[arg-type]
+        options = check_options(*arguments, methods)  # type: ignore[arg-type]
     except TypeError:  # An argument is bad, or cannot be a key of the cache.
-        terms = check_terms.__wrapped__(*arguments, methods)
+        options = check_options.__wrapped__(*arguments, methods)
     if type(key) is not str or not key:
-        if is_task_object(key) or _is_being_decorated(key, sys._getframe(1)):
-            return decorate(key, None, terms)  # type: ignore[no-any-return]
+        if is_task_object(key) or _is_bare_decorator(key, sys._getframe(1)):
+            return decorate(key, None, options)  # type: ignore[no-any-return]
         if key is not None and (not callable(key) or isinstance(key, Model)):
             key = tuple(key) if lists_keys(key) else key  # type: ignore[arg-type]
             literal_names(key)
-    return DistributedLock(key, terms)
+    return DistributedLock(key, options)
 
 
 def resume_lease(ticket: str) -> Lease:
     """Take up a lease that `Lease.detach` gave away. A ticket works once."""
-    return Lease(run(tickets.redeem(ticket, _describe(sys._getframe(1)))), raises_if_lost=True)
+    return run(_resume(ticket, sys._getframe(1)))
 
 
 async def aresume_lease(ticket: str) -> Lease:
-    holds = await arun(tickets.redeem(ticket, _describe(sys._getframe(1))))
-    return Lease(holds, raises_if_lost=True)
+    return await arun(_resume(ticket, sys._getframe(1)))
+
+
+def _resume(ticket: str, frame: FrameType) -> Flow[Lease]:
+    lease = Lease()
+    lease.grants = yield from tickets.redeem(ticket, _describe(frame), lease)
+    return lease.hand_to_caller()
 
 
 def _describe(frame: FrameType) -> str:
@@ -162,12 +187,12 @@ def _describe_function(_pid: int, module: str, name: str) -> str:
     return describe("function", f"{module}.{name}")
 
 
-def _is_being_decorated(key: Any, caller: FrameType) -> bool:
-    """Tell a bare `@distributed_lock` from a key function: it stands in that function's lines."""
+def _is_bare_decorator(key: object, caller: FrameType) -> bool:
+    """Tell `@distributed_lock` from `distributed_lock(key_function)` by how the call is written."""
     if isinstance(key, type):
         return issubclass(key, View)
-    code = getattr(inspect.unwrap(key), "__code__", None) if callable(key) else None
-    if code is None or code.co_name == "<lambda>" or code not in caller.f_code.co_consts:
+    if not (callable(key) or isinstance(key, classmethod)):
         return False
-    last_line = max(line or 0 for _start, _end, line in code.co_lines())
-    return bool(code.co_firstlineno <= caller.f_lineno < last_line)
+    # Python compiles a decorator as a call with no arguments. Zeros are its argument and padding.
+    code = caller.f_code.co_code[: caller.f_lasti + 2].rstrip(b"\0")
+    return len(code) % 2 == 1 and dis.opname[code[-1]] == "CALL"

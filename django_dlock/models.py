@@ -1,4 +1,4 @@
-"""The two tables. They are written with plain SQL; the models give them migrations."""
+"""The tables. They are written with plain SQL; the models give them migrations."""
 
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ class Hidden(models.Manager[Any]):
 
 
 class Lock(models.Model):
-    """A name that is held or waited for. It also carries the admin page and its permissions."""
+    """A name that is held. It also carries the admin page and its permissions."""
 
     digest = models.CharField(primary_key=True, max_length=64)
     name = models.TextField()
@@ -35,6 +35,32 @@ class Lock(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Entry(models.Model):
+    """A waiter, or one of the holders that share a name."""
+
+    token = models.CharField(primary_key=True, max_length=32)
+    digest = models.CharField(max_length=64)
+    state = models.CharField(max_length=1)
+    expires = models.BigIntegerField()
+    since = models.BigIntegerField()
+    fence = models.BigIntegerField()
+    shared = models.SmallIntegerField()
+    places = models.IntegerField()
+    ttl = models.BigIntegerField()
+    inbox = models.CharField(max_length=12)
+    holder = models.TextField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (models.Index(fields=["digest", "since"], name="django_dlock_entry_queue"),)
+
+    def __str__(self) -> str:
+        return self.digest
 
 
 class Claim(models.Model):

@@ -1,19 +1,18 @@
 """Help for testing code that takes locks. It works on every backend, in sync and async tests."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from django_dlock.backends.rules import UNLIMITED, Bid, Refusal
-from django_dlock.policy.conf import get_backend
-from django_dlock.policy.hold import Hold
-from django_dlock.policy.holder import describe
-from django_dlock.policy.inspection import force_release, held_locks
-from django_dlock.policy.keeper import keeper
-from django_dlock.policy.keys import literal_names
-from django_dlock.policy.lease import Lease
-from django_dlock.runtime.flows import run
-from django_dlock.runtime.process import new_token, now
+from django_dlock.backends.rules import UNLIMITED, Bid
+from django_dlock.core.grant import Grant, registry
+from django_dlock.core.holder import describe
+from django_dlock.core.keys import literal_names
+from django_dlock.core.lease import Lease
+from django_dlock.core.listing import force_release, held_locks
+from django_dlock.core.settings import get_backend
+from django_dlock.runtime.process import new_token
 from django_dlock.signals import lock_acquired
 
 __all__ = ["assert_locks_taken", "capture_locks", "clear_locks", "held_by_other", "lose_lock"]
@@ -23,30 +22,28 @@ __all__ = ["assert_locks_taken", "capture_locks", "clear_locks", "held_by_other"
 def held_by_other(
     key: object, *, using: str = "default", limit: int = 1, shared: bool = False
 ) -> Iterator[None]:
-    """Hold a key as another process would: with no re-entry, no signal and no transaction."""
+    """Grant a key as another process would: with no re-entry, no signal and no transaction."""
     backend, holder = get_backend(using), describe("function", f"{__name__}.held_by_other")
-    ttl = backend.alias.ttl
     places = UNLIMITED if shared and limit == 1 else limit
+    lease = Lease()
     with ExitStack() as stack:
         for name in literal_names(key):
-            bid, sent = Bid(name, new_token(), ttl, holder, shared, places), now()
-            stack.callback(run, backend.release(bid))
-            answer = run(backend.acquire(bid))
-            if isinstance(answer, Refusal):
+            bid = Bid(name, new_token(), backend.alias.ttl, holder, shared, places)
+            grant = Grant(backend, bid, lease)
+            stack.callback(backend.release, bid)
+            stack.callback(grant.hand_on)
+            if grant.ask(stay=False):
                 # Not LockBusy, which the test may be expecting from the code under test.
                 raise AssertionError(f"The lock {name!r} is held already.")
-            bid.fence = answer
-            hold = Hold(backend, bid, ttl, sent)
-            stack.callback(hold.end)
+            grant.begin()
         yield
 
 
 def lose_lock(key: object, *, using: str = "default") -> None:
     """Take a lease, or this process's hold on a key, away. Its holder knows at once."""
-    holds = key.holds if isinstance(key, Lease) else _own_holds(literal_names(key), using)
-    for hold in holds:
-        hold.report_loss()
-        run(hold.backend.release(hold.bid))
+    for grant in key.grants if isinstance(key, Lease) else _own_grants(literal_names(key), using):
+        grant.report_loss()
+        grant.backend.release(grant.bid)
 
 
 @contextmanager
@@ -81,9 +78,9 @@ def clear_locks(using: str | None = None) -> None:
         force_release(info)
 
 
-def _own_holds(names: tuple[str, ...], using: str) -> tuple[Hold, ...]:
-    live = filter(None, [reference() for reference in keeper().holds.copy().values()])
-    holds = tuple(h for h in live if h.bid.name in names and h.backend.alias.name == using)
-    if missing := set(names) - {hold.bid.name for hold in holds}:
+def _own_grants(names: tuple[str, ...], using: str) -> list[Grant]:
+    held = [g for g in registry().grants.copy().values() if g.due < math.inf and g.users()]
+    grants = [g for g in held if g.name in names and g.backend.alias.name == using]
+    if missing := set(names) - {grant.name for grant in grants}:
         raise AssertionError(f"This process does not hold {sorted(missing)} on {using!r}.")
-    return holds
+    return grants

@@ -1,6 +1,7 @@
 """The suite starts its own databases, because other processes have to share them."""
 
 import os
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,8 @@ from django.core.management.color import no_style
 from django.db import connections
 from django.test import override_settings
 
+from django_dlock import distributed_lock
+from django_dlock.core.settings import MEMORY
 from lab import MissingServer, Proxy
 from tests.support import stores
 from tests.support.children import Child
@@ -129,3 +132,34 @@ def child(stack):
         return process
 
     return child
+
+
+@pytest.fixture
+def aliases(stack):
+    """Set DLOCK for the test."""
+    return lambda **dlock: stack.enter_context(override_settings(DLOCK=dlock))
+
+
+@pytest.fixture
+def dead_alias(stack):
+    """The settings of a Redis that refuses connections: its port is ours, and nothing listens."""
+    closed = stack.enter_context(socket.socket())
+    closed.bind(("127.0.0.1", 0))
+    return stores.redis_alias(f"redis://:hunter2@127.0.0.1:{closed.getsockname()[1]}/1")
+
+
+@pytest.fixture
+def memory():
+    return {"BACKEND": MEMORY}
+
+
+@pytest.fixture
+def take(stack):
+    """Acquire a lock until the test ends."""
+
+    def take(key, **terms):
+        lease = distributed_lock(key, on_lost="log", wait=0, **terms).acquire()
+        stack.callback(lease.release)
+        return lease
+
+    return take

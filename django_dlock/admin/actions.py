@@ -12,10 +12,10 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext, ngettext_lazy
 
 from django_dlock.admin.changelist import object_id
+from django_dlock.core.listing import LockInfo, force_release, revoke
 from django_dlock.display import printable
 from django_dlock.errors import LockUnavailable
 from django_dlock.models import Lock
-from django_dlock.policy.inspection import LockInfo, force_release, revoke
 
 
 @dataclass(frozen=True)

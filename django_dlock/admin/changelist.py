@@ -12,9 +12,9 @@ from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
-from django_dlock.backends.database.rows import digest
+from django_dlock.backends.database.sql import digest
+from django_dlock.core.listing import Listing, LockInfo, list_locks
 from django_dlock.models import Lock
-from django_dlock.policy.inspection import LockInfo, Survey, survey
 
 
 def object_id(info: LockInfo) -> str:
@@ -53,7 +53,7 @@ class AliasFilter(LockFilter):
     title, parameter_name, attribute = _("alias"), "alias", "using"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        aliases = surveyed(request).aliases
+        aliases = listing_for(request).aliases
         return [(alias, alias) for alias in aliases] if len(aliases) > 1 else []
 
 
@@ -73,11 +73,11 @@ class StateFilter(LockFilter):
         return self.value() in self.labels and bool(getattr(info, str(self.value())))
 
 
-def surveyed(request: Any) -> Survey:
+def listing_for(request: Any) -> Listing:
     """The stores are read once for each request."""
-    if not hasattr(request, "_dlock_survey"):
-        request._dlock_survey = survey()
-    found: Survey = request._dlock_survey
+    if not hasattr(request, "_dlock_listing"):
+        request._dlock_listing = list_locks()
+    found: Listing = request._dlock_listing
     return found
 
 
@@ -92,7 +92,7 @@ class LockChangeList(ChangeList):
             request
         )
         self.clear_all_filters_qs = self.get_query_string(remove=self.get_filters_params())
-        locks = list(surveyed(request).locks)
+        locks = list(listing_for(request).locks)
         for spec in self.filter_specs:
             if isinstance(spec, LockFilter) and spec.value():
                 locks = list(filter(spec.keeps, locks))
@@ -111,7 +111,7 @@ class LockChangeList(ChangeList):
         page = self.paginator.get_page(self.page_num)
         self.page_num, self.multi_page = page.number, page.has_other_pages()
         self.result_count = self.paginator.count
-        self.full_result_count = len(surveyed(request).locks)
+        self.full_result_count = len(listing_for(request).locks)
         self.show_full_result_count = True
         self.can_show_all = self.result_count <= self.list_max_show_all
         shown: Any = self.queryset if self.show_all and self.can_show_all else page

@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
 from django_dlock.admin.changelist import Row
-from django_dlock.policy.holder import Holder
+from django_dlock.core.holder import Holder
 
 Column = Callable[[Row], str]
 

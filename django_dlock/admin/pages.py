@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from django_dlock import display
 from django_dlock.admin import changelist, columns
 from django_dlock.admin.actions import ACTIONS, Action, history, perform, report_gone
-from django_dlock.admin.changelist import Row, object_id, surveyed
+from django_dlock.admin.changelist import Row, listing_for, object_id
 
 TEMPLATES = "admin/django_dlock/lock"
 HISTORY = 10
@@ -75,7 +75,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def detail_view(self, request: HttpRequest, lock_id: str) -> HttpResponse:
         context = self._context(request)
-        locks = [info for info in surveyed(request).locks if object_id(info) == lock_id]
+        locks = [info for info in listing_for(request).locks if object_id(info) == lock_id]
         logged = list(history(lock_id)[:HISTORY])
         rows = [Row(info, self.admin_site.name, context["kept_filters"]) for info in locks]
         queue = [
@@ -92,7 +92,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             raise PermissionDenied
         context = self._context(request)
         selected = set(request.POST.getlist(ACTION_CHECKBOX_NAME))
-        locks = [info for info in surveyed(request).locks if info.id in selected]
+        locks = [info for info in listing_for(request).locks if info.id in selected]
         report_gone(request, len(selected) - len(locks))
         if not selected:
             messages.warning(request, _("Select a lock first."))
@@ -110,7 +110,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         preserved = self.get_preserved_filters(request)
         url = reverse("admin:django_dlock_lock_changelist", current_app=self.admin_site.name)
         kept: Any = {"opts": self.opts, "preserved_filters": preserved}
-        failures = surveyed(request).failures
+        failures = listing_for(request).failures
         context = {
             "failures": {alias: display.printable(error) for alias, error in failures.items()},
             "may_release": self.has_release_permission(request),

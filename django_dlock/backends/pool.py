@@ -1,46 +1,47 @@
-"""Private connections, shared by a process's threads and event loops."""
+"""Private connections, shared by a process's threads.
 
-import asyncio
-import math
-from collections import deque
+Each stands in a slot with a mutex. There is no count of places that an exception from a signal
+handler could leave wrong: `with` frees the slot, and a connection goes back only after a success.
+"""
+
+import random
+import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from django_dlock.backends.base import TIMEOUT, Alias
-from django_dlock.errors import LockUnavailable
-from django_dlock.runtime.flows import Blocking, Flow, Step
-from django_dlock.runtime.process import Workers, now
-from django_dlock.runtime.waiting import Gate, Listen
+from django_dlock.backends.base import Alias
+from django_dlock.backends.server import Breaker
+from django_dlock.runtime.process import now
+from django_dlock.runtime.workers import BACKGROUND, caller, on_behalf_of
 
-#: The longest wait for a free connection while the server answers others.
-QUEUE_TIMEOUT = 15.0
 #: A connection that fails sooner than this was dropped; one that takes longer timed out.
 AT_ONCE = 1.5
-THREADS = 6
 
 
-class Connection:
-    last_used: float
-    epoch: int
-    #: A TimeoutError sooner than this is not ours, but comes from the user's signal handler.
-    patience = math.inf
-
-    def drain(self) -> Flow[None]:
-        """After an interruption, see that the clean-up cannot overtake what has been sent."""
-        yield from ()
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-
-class _Queue(Listen):
-    def run(self) -> bool:
-        # Sync code on an event loop goes ahead: the connections may be with coroutines it blocks.
-        return asyncio._get_running_loop() is not None or super().run()
+class Connection(Protocol):
+    def close(self) -> None: ...
 
 
 C = TypeVar("C", bound=Connection)
+T = TypeVar("T")
+
+
+class Slot(Generic[C]):
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()
+        #: None while it is lent.
+        self.connection: C | None = None
+        self.last_used = 0.0
+        #: The thread that has it and, if that is one of ours, the thread that it works for.
+        self.thread = 0
+        self.caller: int | None = None
+
+    def close_unless_lent(self) -> None:
+        if self.mutex.acquire(blocking=False):
+            connection, self.connection = self.connection, None
+            self.mutex.release()
+            if connection is not None:
+                connection.close()
 
 
 class Pool(Generic[C]):
@@ -49,102 +50,80 @@ class Pool(Generic[C]):
     def __init__(
         self,
         alias: Alias,
+        breaker: Breaker,
         connect: Callable[[], C],
         errors: tuple[type[BaseException], ...],
         size: int,
-        idle_timeout: float,
+        one_per_caller: bool = False,
     ) -> None:
-        self._unavailable = alias.unavailable
+        """With `one_per_caller`, only another thread of the user's opens another connection."""
+        self._alias = alias
+        self._breaker = breaker
         self._connect = connect
         self._errors = errors
-        self._idle_timeout = idle_timeout
-        self._gate = Gate(size)
-        self._idle: deque[C] = deque()
-        self._epoch = 0
-        self._last_failure = (-math.inf, "")
-        self.executor = Workers(THREADS, "dlock-io")
-        #: Rises when a call is sent again, whose first try may have taken effect.
-        self.resends = 0
+        self._size = size
+        self._one_per_caller = one_per_caller
+        self._slots: list[Slot[C]] = [Slot()]
 
-    def call(
-        self, work: Callable[..., Step], args: tuple[Any, ...], urgent: bool = False
-    ) -> Flow[Any]:
-        """Perform `work(connection, *args)`. An urgent call does not queue for a connection."""
-        asked = sent = now()
-        turn = None if urgent else self._gate.join()
-        try:
-            if turn:
-                if not (yield _Queue(turn, QUEUE_TIMEOUT)):
-                    raise self._unavailable("all its connections are in use")
-                sent = now()
+    def call(self, work: Callable[[C, Any], T], argument: Any, asked: float = 0) -> T:
+        """Return `work(connection, argument)`. `asked` is earlier if the caller has queued."""
+        asked, slots = asked or now(), self._slots
+        slot = self._choose(slots) if slots[0].mutex.locked() else slots[0]
+        with slot.mutex:
+            slot.thread, slot.caller = threading.get_ident(), on_behalf_of.get(None)
+            connection, slot.connection = slot.connection, None
             while True:
+                reused, slot.last_used = connection is not None, now()
                 try:
-                    connection, reused = self._idle.pop(), True
-                except IndexError:
-                    connection, reused = (yield Blocking(self.executor, self._open, asked)), False
-                try:
-                    result = yield work(connection, *args)
+                    connection = connection or self._open(asked)
+                    result = work(connection, argument)
+                    break
                 except BaseException as error:
-                    elapsed = now() - sent
-                    alarm = type(error) is TimeoutError and not error.errno
-                    if not isinstance(error, self._errors) or (
-                        alarm and elapsed < connection.patience
-                    ):
-                        yield from _interrupt(connection, error)
+                    if connection is not None:
+                        connection.close()  # A reply may still be on its way.
+                    if not isinstance(error, self._errors):
                         raise
-                    connection.close()
-                    self.close()  # Whatever broke this one probably broke the idle ones.
-                    if not reused or elapsed > AT_ONCE:
-                        raise self._failed(error) from error
-                    self.resends += 1
-                else:
-                    connection.last_used = sent
-                    if connection.epoch == self._epoch:
-                        self._idle.append(connection)
-                    else:
-                        connection.close()
-                    return result
-        finally:
-            if not urgent:
-                self._gate.leave(turn)
+                    connection = None
+                    self.close_idle(0)  # Whatever broke this one probably broke those.
+                    if not reused or now() - slot.last_used > AT_ONCE:
+                        reason = f"{type(error).__name__}: {error}"
+                        raise self._breaker.trip(self._alias.unavailable(reason)) from error
+            slot.connection = connection
+        if slots is not self._slots:
+            slot.close_unless_lent()
+        return result
 
     @property
-    def in_use(self) -> bool:
-        return bool(self._idle)
+    def is_open(self) -> bool:
+        return any(slot.connection or slot.mutex.locked() for slot in self._slots)
 
-    def close_idle(self) -> None:
-        with suppress(IndexError):
-            while self._idle[0].last_used < now() - self._idle_timeout:
-                self._idle.popleft().close()
+    def close_idle(self, seconds: float, keep_one: bool = False) -> None:
+        for slot in self._slots[keep_one:]:
+            if slot.last_used <= now() - seconds:
+                slot.close_unless_lent()
 
     def close(self) -> None:
         """Close the idle connections now, and the others when they come back."""
-        self._epoch += 1
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+        slots, self._slots = self._slots, [Slot()]
+        for slot in slots:
+            slot.close_unless_lent()
 
     def _open(self, asked: float) -> C:
-        when, reason = self._last_failure
-        if when > asked and now() - asked > TIMEOUT / 2:
-            # Otherwise the callers queued behind a dead server would time out one by one.
-            raise self._unavailable(reason)
-        try:
-            connection = self._connect()
-        except self._errors as error:
-            raise self._failed(error) from error
-        connection.epoch = self._epoch
-        return connection
+        self._breaker.check(asked)
+        return self._connect()
 
-    def _failed(self, error: BaseException) -> LockUnavailable:
-        reason = f"{type(error).__name__}: {error}"
-        self._last_failure = now(), reason
-        return self._unavailable(reason)
-
-
-def _interrupt(connection: Connection, cause: BaseException) -> Flow[None]:
-    try:
-        if not isinstance(cause, GeneratorExit):
-            yield from connection.drain()
-    finally:
-        connection.close()  # A reply may still be on its way.
+    def _choose(self, slots: list[Slot[C]]) -> Slot[C]:
+        for slot in slots:
+            if not slot.mutex.locked():
+                return slot
+        # A finaliser or a signal handler may have interrupted this very thread's call.
+        others = [slot for slot in slots if slot.thread != threading.get_ident()]
+        if self._one_per_caller:
+            for slot in others:
+                theirs = slot.thread if slot.caller is None else slot.caller
+                if caller() == theirs or BACKGROUND in (caller(), theirs):
+                    return slot
+        if others and len(slots) >= self._size:
+            return random.choice(others)
+        slots.append(slot := Slot())
+        return slot

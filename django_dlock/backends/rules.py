@@ -1,76 +1,61 @@
-"""The grant rules and the stored form of a record. redis/rules.lua is their twin.
+"""The grant rules. redis/rules.lua is their twin, and a test holds both to one model.
 
 A name's record is a list of entries in arrival order, holders and waiters alike. An entry is
 *admitted* when it can hold together with every entry before it, and an admitted waiter becomes a
 holder the next time it asks. Locks, semaphores and readers differ only in what "together" means.
 
 Waiters are leased like holders, so the dead expire side by side, not one after another.
-All times are microseconds on the store's clock.
+Stored times are microseconds on the store's clock.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django_dlock.errors import LockUnavailable
-from django_dlock.runtime.waiting import Bell
 
-FORMAT = 1
 SECOND = 1_000_000
+#: A waiter's expiry moves only by this much or more, which keeps polling read-only.
+LEAST_EXTENSION = 700_000
+#: A refusal counts no more waiters than this, so a long queue costs no more than a short one.
+MOST_AHEAD = 50
 
-#: How long a silent waiter keeps its place.
-PATIENCE = 2_500_000
-#: A waiter that asked this recently is not written again, which keeps polling read-only.
-FRESH = 700_000
-
+#: An offered entry is a waiter that has been told that it is admitted.
 WAITING, OFFERED, HELD, REVOKED = "W", "O", "H", "R"
 UNLIMITED = 0
 NO_INBOX = "-"
 
 
-class Bid(Bell):
-    """One acquisition's request for one name. It rings when the request is worth repeating."""
+@dataclass(eq=False)
+class Bid:
+    """One acquisition's request for one name."""
 
-    def __init__(
-        self,
-        name: str,
-        token: str,
-        ttl: float = 0,
-        holder: str = "",
-        shared: bool = False,
-        limit: int = 1,
-    ) -> None:
-        self.rung, self.wake = False, None
-        self.name = name
-        self.token = token
-        self.ttl = ttl
-        self.holder = holder
-        self.shared = shared
-        self.limit = limit
-        #: Whether a refused bid stays in the queue.
-        self.queue = False
-        #: When the store first saw the bid. It keeps its place by this if it has to join again.
-        self.since = 0
-        #: The process to tell when its turn comes.
-        self.inbox = NO_INBOX
-        #: When, on our clock, it stood at which position. It paces polling.
-        self.progress = (0.0, -1)
-        #: Its fence, once granted. A store that lets it go gives out only higher ones afterwards.
-        self.fence = 0
-        #: For the backend's own use.
-        self.notes: Any = None
+    name: str
+    #: Drawn at random. Whoever knows it owns the entry.
+    token: str
+    ttl: float = 0
+    #: Who is asking, in words for operators.
+    holder: str = ""
+    shared: bool = False
+    limit: int = 1
+    #: Its fence, once granted. A store that lets it go gives out only higher ones afterwards.
+    fence: int = 0
+    #: For how many seconds it stays in the queue if it is refused. With 0 it leaves.
+    queue_for: float = 0
+    #: When the store first saw it. It keeps its place by this if it has to join again.
+    since: int = 0
 
-    @property
-    def exclusive(self) -> bool:
-        return self.limit == 1 and not self.shared
+    def successor(self, token: str, ttl: float, holder: str) -> "Bid":
+        """A bid to transfer this one's place to."""
+        return Bid(self.name, token, ttl, holder, self.shared, self.limit, self.fence)
 
 
 class Refusal(NamedTuple):
     since: int
-    #: Until the first entry in the way expires. Expiry wakes nobody.
+    #: Until the first admitted entry expires, which wakes nobody.
     expires_in: int
-    #: How many entries are in the way.
+    #: How many waiters have to be admitted first.
     ahead: int
-    #: The description of the first of them.
+    #: The description of the first entry.
     holder: str
 
 
@@ -78,7 +63,7 @@ class Refusal(NamedTuple):
 Answer = int | Refusal
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
     token: str
     state: str
@@ -89,13 +74,14 @@ class Entry:
     shared: bool
     limit: int
     ttl: int
+    #: The address of the process to tell when it is admitted.
     inbox: str
     holder: str
 
     @classmethod
-    def of(cls, bid: Bid, state: str, expires: int = 0, since: int = 0) -> "Entry":
-        terms = bid.shared, bid.limit, micros(bid.ttl), bid.inbox, bid.holder
-        return cls(bid.token, state, expires, since, 0, *terms)
+    def of(cls, bid: Bid, state: str, inbox: str) -> "Entry":
+        ttl = micros(bid.ttl)
+        return cls(bid.token, state, 0, 0, 0, bid.shared, bid.limit, ttl, inbox, bid.holder)
 
     @classmethod
     def parse(cls, line: str) -> "Entry":
@@ -114,27 +100,29 @@ class Entry:
         return self.state in (HELD, REVOKED)
 
 
+def is_exclusive(request: Bid | Entry) -> bool:
+    return request.limit == 1 and not request.shared
+
+
 def micros(seconds: float) -> int:
     return int(seconds * SECOND)
 
 
-def parse_entries(version: int, text: str) -> list[Entry]:
-    if version != FORMAT:
+def parse_entries(version: int, lines: str) -> list[Entry]:
+    if version != 1:
         message = f"A lock is stored in format {version}, which needs a newer django_dlock."
         raise LockUnavailable(message)
-    return [Entry.parse(line) for line in text.splitlines()]
+    return [Entry.parse(line) for line in lines.splitlines()]
 
 
 @dataclass(slots=True)
 class Record:
-    """The entries of one name at the moment `now`."""
+    """The live entries of one name at the moment `now`. The rules change them in place."""
 
     now: int
     #: The highest fence given out.
     fence: int = 0
     entries: list[Entry] = field(default_factory=list)
-    #: Waiters that have just been admitted and have to be told.
-    offers: list[Entry] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.entries = [entry for entry in self.entries if entry.expires > self.now]
@@ -144,90 +132,91 @@ class Record:
         """When the record can go: nobody is left, and the clock has overtaken its fence."""
         return max([self.fence, *(entry.expires for entry in self.entries)])
 
-    def acquire(self, bid: Bid) -> Answer:
-        mine = self._find(bid.token)
+    def acquire(self, bid: Bid, inbox: str = NO_INBOX) -> Answer:
+        mine = self.find(bid.token)
         if mine is None or not mine.holds:
-            mine = self._enqueue(bid, mine)
-            if self.entries.index(mine) < self._admitted():
-                mine.state = HELD
+            mine = self._enqueue(bid, mine, inbox)
+        admitted, place = self.admitted(), self.entries.index(mine)
+        if place < len(admitted) and not mine.holds:
+            mine.state, mine.fence = HELD, 0
         if mine.state == HELD:
-            if not mine.fence:  # Also a holder whose row MySQL inserted before it could draw one.
+            if not mine.fence:
                 mine.since = self.now
                 mine.fence = self.fence = max(self.now, self.fence + 1)
             mine.expires = self.now + micros(bid.ttl)
-            self._offer()
             return mine.fence
-        first_expiry = min(entry.expires for entry in self.entries[: self._admitted()])
-        ahead, holder = self.entries.index(mine), self.entries[0].holder
-        if not bid.queue and not mine.holds:
+        if not (bid.queue_for or mine.holds):
             self.entries.remove(mine)
-        self._offer()
-        return Refusal(mine.since, first_expiry - self.now, ahead, holder)
+        return Refusal(
+            since=mine.since,
+            expires_in=min(entry.expires for entry in admitted) - self.now,
+            ahead=min(max(place - len(admitted), 0), MOST_AHEAD),
+            holder=admitted[0].holder,
+        )
 
     def release(self, bid: Bid) -> bool:
-        mine = self._find(bid.token)
+        mine = self.find(bid.token)
         if mine:
             self.entries.remove(mine)
             self.fence = max(self.fence, bid.fence)
-        self._offer()
         return mine is not None and mine.holds
 
-    def renew(self, bids: list[Bid]) -> list[bool | None]:
-        held = {entry.token: entry for entry in self.entries if entry.state == HELD}
-        for bid in bids:
-            if bid.token in held:
-                held[bid.token].expires = self.now + micros(bid.ttl)
-        return [bid.token in held for bid in bids]
+    def renew(self, bid: Bid) -> bool:
+        return self._extend(self.find(bid.token), bid.ttl)
 
-    def transfer(self, bid: Bid, heir: Bid) -> bool:
-        mine = self._find(bid.token) or self._find(heir.token)
-        if mine is None or mine.state != HELD:
+    def transfer(self, bid: Bid, successor: Bid) -> bool:
+        mine = self.find(bid.token) or self.find(successor.token)
+        if mine is None or not self._extend(mine, successor.ttl):
             return False
-        mine.token, mine.holder, mine.ttl = heir.token, heir.holder, micros(heir.ttl)
-        mine.expires = self.now + mine.ttl
+        mine.token, mine.holder, mine.ttl = successor.token, successor.holder, micros(successor.ttl)
         self.fence = max(self.fence, bid.fence)
         return True
 
     def revoke(self, bid: Bid) -> bool:
-        mine = self._find(bid.token)
+        mine = self.find(bid.token)
         if mine is None or not mine.holds:
             return False
         mine.state = REVOKED
         return True
 
-    def _find(self, token: str) -> Entry | None:
-        return next((entry for entry in self.entries if entry.token == token), None)
+    def offer(self) -> list[Entry]:
+        """After a change: the admitted waiters that have not been told yet."""
+        untold = [entry for entry in self.admitted() if entry.state == WAITING]
+        for entry in untold:
+            entry.state = OFFERED
+        return untold
 
-    def _enqueue(self, bid: Bid, mine: Entry | None) -> Entry:
-        if mine and bid.since in (0, mine.since):
-            mine.state, mine.inbox = WAITING, bid.inbox
-            if mine.expires < self.now + PATIENCE - FRESH:
-                mine.expires = self.now + PATIENCE
-            return mine
-        if mine:
-            self.entries.remove(mine)
-        mine = Entry.of(bid, WAITING, self.now + PATIENCE, bid.since or self.now)
-        place = len(self.entries)
-        while bid.since and place:
-            before = self.entries[place - 1]
-            if before.holds or before.since <= bid.since:
-                break
-            place -= 1
-        self.entries.insert(place, mine)
-        return mine
-
-    def _admitted(self) -> int:
-        """How many entries, counted from the front, can hold together."""
+    def admitted(self) -> list[Entry]:
+        """The entries at the front that can hold together."""
         room = len(self.entries)
         for count, entry in enumerate(self.entries):
             if entry.limit != UNLIMITED:
                 room = min(room, entry.limit)
             if count >= room or entry.shared != self.entries[0].shared:
-                return count
-        return len(self.entries)
+                return self.entries[:count]
+        return self.entries.copy()
 
-    def _offer(self) -> None:
-        for entry in self.entries[: self._admitted()]:
-            if entry.state == WAITING:
-                entry.state = OFFERED
-                self.offers.append(entry)
+    def find(self, token: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.token == token), None)
+
+    def _extend(self, entry: Entry | None, ttl: float) -> bool:
+        if entry is None or entry.state != HELD:
+            return False
+        entry.expires = self.now + micros(ttl)
+        return True
+
+    def _enqueue(self, bid: Bid, mine: Entry | None, inbox: str) -> Entry:
+        if mine is None or bid.since not in (0, mine.since):
+            self.entries = [entry for entry in self.entries if entry is not mine]
+            mine = mine or Entry.of(bid, WAITING, inbox)
+            # Later than everyone, even on a clock that counts only milliseconds.
+            last = self.entries[-1].since if self.entries else 0
+            mine.since = bid.since or max(self.now, last + 1)
+            # It goes behind the holders, and behind all who came before it.
+            before = [n for n, e in enumerate(self.entries, 1) if e.holds or e.since <= mine.since]
+            self.entries.insert(max(before, default=0), mine)
+        mine.state = WAITING
+        expires = self.now + max(micros(bid.queue_for), 1)
+        if mine.expires <= self.now or expires - mine.expires >= LEAST_EXTENSION:
+            mine.expires = expires
+        return mine

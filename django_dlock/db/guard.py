@@ -14,13 +14,13 @@ from typing import Any, Self
 
 from django.db import Error
 
+from django_dlock.core.grant import Grant
 from django_dlock.db import statements
 from django_dlock.db.mysql import MySQL
 from django_dlock.db.postgresql import PostgreSQL
 from django_dlock.db.sqlite import SQLite, wait_for_commits
 from django_dlock.db.vendor import Vendor
 from django_dlock.errors import LockLost
-from django_dlock.policy.hold import Hold
 from django_dlock.runtime.process import now
 
 VENDORS: dict[str, type[Vendor]] = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
@@ -33,49 +33,46 @@ MARGIN = 1.2
 
 
 def execute(
-    cursor: Any, holds: list[Hold], send: Callable[[], Any], sql: Any, params: Any, many: bool
+    cursor: Any, grants: list[Grant], send: Callable[[], Any], sql: Any, params: Any, many: bool
 ) -> Any:
     """Run a holder's statement, which `send` gives to Django."""
     connection = cursor.db
-    time_left(holds)
+    time_left(grants)
     if connection.vendor == "sqlite":
-        for hold in holds:
-            if connection.alias not in hold.caught_up:
-                wait_for_commits(connection)
-                hold.caught_up += (connection.alias,)
+        wait_for_commits(connection, grants)
     vendor = VENDORS.get(connection.vendor, Vendor)
     text = statements.text_of(sql, connection)
     verbs = statements.verbs(text, vendor.not_code)
     if verbs in (["COMMIT"], ["END"]):
-        return commit(connection, holds, send)
+        return commit(connection, grants, send)
     if not (connection.autocommit and vendor.is_write(verbs) and connection.connection):
         return send()
     # The timer would run while a bulky statement is on its way, so it starts afterwards.
-    return _write(cursor, holds, send, timer_first=not (many or statements.is_bulky(text, params)))
+    return _write(cursor, grants, send, timer_first=not (many or statements.is_bulky(text, params)))
 
 
-def commit(connection: Any, holds: list[Hold], send: Callable[[], Any]) -> Any:
+def commit(connection: Any, grants: list[Grant], send: Callable[[], Any]) -> Any:
     """Commit the caller's transaction by `send`. Roll it back if the lease does not allow that."""
     results = []
-    with Commit(connection, holds) as guarded:
+    with Commit(connection, grants) as guarded:
         if guarded.vendor.in_transaction():
             guarded.finish(lambda: results.append(send()))
             return results[0]
-        time_left(holds)
+        time_left(grants)
     return send()
 
 
-def time_left(holds: list[Hold]) -> float:
+def time_left(grants: list[Grant]) -> float:
     deadline = math.inf
-    for hold in holds:
-        if hold.lost:
-            raise hold.error()
-        deadline = min(deadline, hold.deadline)
+    for grant in grants:
+        if grant.lost:
+            raise grant.error()
+        deadline = min(deadline, grant.deadline)
     return deadline - now()
 
 
-def _write(cursor: Any, holds: list[Hold], send: Callable[[], Any], timer_first: bool) -> Any:
-    guarded = Commit(cursor.db, holds)
+def _write(cursor: Any, grants: list[Grant], send: Callable[[], Any], timer_first: bool) -> Any:
+    guarded = Commit(cursor.db, grants)
     try:
         with guarded:
             if guarded.begin(timer_first):
@@ -85,17 +82,17 @@ def _write(cursor: Any, holds: list[Hold], send: Callable[[], Any], timer_first:
     except Error as error:
         if not guarded.vendor.needs_autocommit(error):
             raise
-        time_left(holds)
+        time_left(grants)
     return send()
 
 
 class Commit:
     """One guarded commit. Leaving it cleans up, and says what a failure means."""
 
-    def __init__(self, connection: Any, holds: list[Hold]) -> None:
+    def __init__(self, connection: Any, grants: list[Grant]) -> None:
         self.vendor = VENDORS.get(connection.vendor, Vendor)(connection)
         self._connection = connection
-        self._holds = holds
+        self._grants = grants
         self._own_transaction = False
         #: The earliest moment at which the server's timer can have started.
         self._timer_set = math.inf
@@ -103,7 +100,7 @@ class Commit:
         self._lands_by: float | None = None
 
     def begin(self, with_timer: bool) -> bool:
-        timer = time_left(self._holds) * TIMER_SHARE if with_timer else None
+        timer = time_left(self._grants) * TIMER_SHARE if with_timer else None
         # Until begin() returns, an interruption has to assume that the transaction is open.
         self._timer_set, self._own_transaction = now(), True
         self._own_transaction = self.vendor.begin(timer)
@@ -112,7 +109,7 @@ class Commit:
     def finish(self, send: Callable[[], object] | None) -> None:
         vendor = self.vendor
         while True:
-            left = time_left(self._holds)
+            left = time_left(self._grants)
             if left < vendor.timer * MARGIN:
                 self._timer_set = now()
                 vendor.start_timer(left * TIMER_SHARE)
@@ -169,8 +166,8 @@ class Commit:
 
     def _give_up_connection(self) -> None:
         if self._lands_by is not None:
-            for hold in self._holds:  # The commit may be on its way still.
-                hold.kept_until = max(hold.kept_until, self._lands_by)
+            for grant in self._grants:  # The commit may be on its way still.
+                grant.keep_until(self._lands_by)
         with suppress(Error):
             self._connection.close()
         if self._connection.connection is None:
@@ -178,12 +175,12 @@ class Commit:
             self._connection.closed_in_transaction = True
 
     def _raise_if_late(self, error: BaseException) -> None:
-        late = [hold for hold in self._holds if hold.lost]
+        late = [grant for grant in self._grants if grant.lost]
         if not late and now() - self._timer_set > self.vendor.timer:
-            late = [min(self._holds, key=lambda hold: hold.deadline)]
+            late = [min(self._grants, key=lambda grant: grant.deadline)]
         if late:
             late[0].report_loss()
-            name = late[0].bid.name
+            name = late[0].name
             outcome = (
                 "The write was not committed."
                 if self._lands_by is None

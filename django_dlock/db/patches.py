@@ -3,44 +3,58 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from django.apps import apps
+from django.conf import settings
 from django.contrib.sessions.backends.base import SessionBase
 from django.contrib.sessions.middleware import SessionMiddleware
+from django.core.handlers.asgi import ASGIHandler
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.base.creation import BaseDatabaseCreation
 from django.db.backends.utils import CursorWrapper
 from django.db.transaction import Atomic
 from django.db.utils import ConnectionRouter
 from django.http import HttpRequest
 
+from django_dlock.backends.database.backend import close_all
+from django_dlock.backends.database.sqlite import remove_lock_file
+from django_dlock.core import transactions
+from django_dlock.core.grant import Grant
+from django_dlock.core.lease import entered, guarding_grants, unguarded
+from django_dlock.core.transactions import begun
 from django_dlock.db import guard
-from django_dlock.db.snapshots import note_session
+from django_dlock.db.snapshots import note_session, track_user_model
 from django_dlock.errors import LockLost
-from django_dlock.policy import transactions
-from django_dlock.policy.hold import Hold
-from django_dlock.policy.ownership import entered, guarding_holds, unguarded
-from django_dlock.policy.transactions import begun
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 #: The method of a request through which its session is saved. A lock can stand in for it.
 SAVE_SESSION = "_dlock_save_session"
 
+#: Done when the ASGI request that the running code serves has ended.
+asgi_request: ContextVar[Future[None] | None] = ContextVar("dlock_asgi_request", default=None)
+
 #: Django's own versions of the methods below, by name.
 originals = SimpleNamespace()
 replacements: dict[str, tuple[type, Callable[..., Any]]] = {}
 
 
-@functools.cache
 def install() -> None:
-    BaseDatabaseWrapper._dlock_transaction = None  # type: ignore[attr-defined]
-    for name, (cls, method) in replacements.items():
-        setattr(originals, name, getattr(cls, name))
-        setattr(cls, name, functools.update_wrapper(method, getattr(cls, name)))
-    setattr(HttpRequest, SAVE_SESSION, staticmethod(operator.call))
-    SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
+    """Make every change to Django. It runs at import, and again once the models are loaded."""
+    if not vars(originals):
+        BaseDatabaseWrapper._dlock_transaction = None  # type: ignore[attr-defined]
+        for name, (cls, method) in replacements.items():
+            setattr(originals, name, getattr(cls, name))
+            setattr(cls, name, functools.update_wrapper(method, getattr(cls, name)))
+        setattr(HttpRequest, SAVE_SESSION, staticmethod(operator.call))
+        SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
+    if apps.models_ready and apps.is_installed("django.contrib.auth"):
+        track_user_model(apps.get_model(settings.AUTH_USER_MODEL))
 
 
 def _replaces(cls: type) -> Callable[[Method], Method]:
@@ -56,31 +70,31 @@ def _replaces(cls: type) -> Callable[[Method], Method]:
 
 @_replaces(CursorWrapper)
 def _execute(self: Any, sql: Any, params: Any, *ignored_wrapper_args: Any) -> Any:
-    if entered.get() and (holds := guarding_holds()):
+    if entered.get() and (grants := guarding_grants()):
         send = functools.partial(originals._execute, self, sql, params)
-        return guard.execute(self, holds, send, sql, params, many=False)
+        return guard.execute(self, grants, send, sql, params, many=False)
     return originals._execute(self, sql, params)
 
 
 @_replaces(CursorWrapper)
 def _executemany(self: Any, sql: Any, param_list: Any, *ignored_wrapper_args: Any) -> Any:
-    holds = guarding_holds()
-    if holds and self.db.autocommit and isinstance(param_list, Iterator):
+    grants = guarding_grants()
+    if grants and self.db.autocommit and isinstance(param_list, Iterator):
         param_list = list(param_list)  # Or the caller's code would run inside our transaction.
     send = functools.partial(originals._executemany, self, sql, param_list)
-    return guard.execute(self, holds, send, sql, param_list, many=True) if holds else send()
+    return guard.execute(self, grants, send, sql, param_list, many=True) if grants else send()
 
 
 @_replaces(CursorWrapper)
 def callproc(self: Any, procname: str, params: Any = None, kparams: Any = None) -> Any:
     send = functools.partial(originals.callproc, self, procname, params, kparams)
-    holds = guarding_holds()
-    return guard.execute(self, holds, send, "CALL", params, many=False) if holds else send()
+    grants = guarding_grants()
+    return guard.execute(self, grants, send, "CALL", params, many=False) if grants else send()
 
 
 @_replaces(ConnectionRouter)
 def db_for_read(self: Any, model: Any, **hints: Any) -> Any:
-    if entered.get() and guarding_holds():
+    if entered.get() and guarding_grants():
         try:
             return self.db_for_write(model, **hints)
         except Exception:  # The router keeps this model read-only.
@@ -91,19 +105,19 @@ def db_for_read(self: Any, model: Any, **hints: Any) -> Any:
 # Transactions.
 
 
-def _holds_at_commit(connection: Any) -> list[Hold]:
+def _grants_at_commit(connection: Any) -> list[Grant]:
     """The locks that the caller is inside of, and those that it left during the transaction."""
-    holds = guarding_holds() if entered.get() else []
-    if (transaction := connection._dlock_transaction) and transaction.holds:
-        holds += transaction.guarding_holds()
-    return holds
+    grants = guarding_grants() if entered.get() else []
+    if transaction := connection._dlock_transaction:
+        grants += transaction.guarding_grants()
+    return grants
 
 
-def _guarded_commit(connection: Any, holds: list[Hold], send: Callable[[], None]) -> None:
+def _guarded_commit(connection: Any, grants: list[Grant], send: Callable[[], None]) -> None:
     connection.validate_thread_sharing()
     connection.validate_no_atomic_block()
     try:
-        guard.commit(connection, holds, send)
+        guard.commit(connection, grants, send)
     except LockLost:
         try:
             connection.rollback()
@@ -136,9 +150,9 @@ def set_autocommit(
 
 
 def _commit_before_autocommit(connection: Any) -> None:
-    if connection.connection and (holds := _holds_at_commit(connection)):
+    if connection.connection and (grants := _grants_at_commit(connection)):
         try:
-            _guarded_commit(connection, holds, connection.connection.commit)
+            _guarded_commit(connection, grants, connection.connection.commit)
         except LockLost:
             if connection.connection:
                 originals.set_autocommit(connection, True)
@@ -154,8 +168,8 @@ def run_and_clear_commit_hooks(self: Any) -> None:
 
 @_replaces(BaseDatabaseWrapper)
 def commit(self: Any) -> None:
-    if self.connection and (holds := _holds_at_commit(self)):
-        _guarded_commit(self, holds, functools.partial(originals.commit, self))
+    if self.connection and (grants := _grants_at_commit(self)):
+        _guarded_commit(self, grants, functools.partial(originals.commit, self))
     else:
         originals.commit(self)
     transactions.settle(self)
@@ -199,7 +213,7 @@ def __exit__(self: Any, kind: Any, error: Any, traceback: Any) -> Any:  # noqa: 
         return originals.__exit__(self, kind, error, traceback)
     try:
         if kind is None and not transaction.connection.needs_rollback:
-            guard.time_left(_holds_at_commit(transaction.connection))
+            guard.time_left(_grants_at_commit(transaction.connection))
     except LockLost as loss:
         kind, error = LockLost, loss
         raise
@@ -232,3 +246,38 @@ async def _aget_session(self: Any, no_load: bool = False) -> Any:
 def process_response(self: Any, request: Any, response: Any) -> Any:
     through = getattr(request, SAVE_SESSION, operator.call)
     return through(originals.process_response, self, request, response)
+
+
+# Requests.
+
+
+@_replaces(ASGIHandler)
+async def __call__(self: Any, scope: Any, receive: Any, send: Any) -> None:  # noqa: N807
+    served: Future[None] = Future()
+    asgi_request.set(served)
+    try:
+        await originals.__call__(self, scope, receive, send)
+    finally:
+        asgi_request.set(None)
+        served.set_result(None)
+
+
+# Test databases. PostgreSQL neither drops nor clones one that anyone is connected to.
+
+
+@_replaces(BaseDatabaseCreation)
+def destroy_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
+    _close_lock_store(self.connection)
+    return originals.destroy_test_db(self, *args, **kwargs)
+
+
+@_replaces(BaseDatabaseCreation)
+def clone_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
+    _close_lock_store(self.connection)
+    return originals.clone_test_db(self, *args, **kwargs)
+
+
+def _close_lock_store(connection: Any) -> None:
+    close_all()
+    if connection.vendor == "sqlite":
+        remove_lock_file(connection.settings_dict["NAME"])

@@ -12,16 +12,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from django.core.files import locks
 from django.db import OperationalError
 
 from django_dlock.backends.database.sqlite import COMMIT_SUFFIX, MEMORY, is_busy, lock_file
+from django_dlock.core.grant import Grant
 from django_dlock.db.vendor import Vendor
 from django_dlock.runtime.process import now
 
 #: That of Python's sqlite3.
 DEFAULT_TIMEOUT = 5.0
+
+_caught_up: WeakKeyDictionary[Grant, set[str]] = WeakKeyDictionary()
 
 
 class SQLite(Vendor):
@@ -108,8 +112,12 @@ class Fetched:
         return list(self._rows)
 
 
-def wait_for_commits(connection: Any) -> None:
-    _unlock(_lock(connection, locks.LOCK_EX))
+def wait_for_commits(connection: Any, grants: list[Grant]) -> None:
+    """Wait for earlier holders' commits, once for each grant and database."""
+    for grant in grants:
+        if connection.alias not in _caught_up.get(grant, ()):
+            _unlock(_lock(connection, locks.LOCK_EX))
+            _caught_up.setdefault(grant, set()).add(connection.alias)
 
 
 def _lock(connection: Any, mode: int) -> int | None:

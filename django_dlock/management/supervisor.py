@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from django_dlock.core.lease import Lease
 from django_dlock.errors import LockLost
 from django_dlock.management import watchdog
-from django_dlock.policy.lease import Lease
 
 POLL = 0.05
 #: The parts of ttl from SIGTERM to SIGKILL, and from SIGKILL to the end of the lease.
@@ -42,7 +42,7 @@ def supervise(command: Sequence[str], lease: Lease) -> int:
 
 
 def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: list[int]) -> int:
-    grace = GRACE * lease.holds[0].ttl
+    grace = GRACE * lease.grants[0].ttl
     deadline = time.monotonic()
     # Stop while some of the lease is left, so that the next holder never meets this command.
     while (ends := _deadline(lease)) > time.monotonic() + grace:
@@ -63,7 +63,7 @@ def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: 
 
 
 def _deadline(lease: Lease) -> float:
-    return time.monotonic() + lease.remaining - MARGIN * lease.holds[0].ttl
+    return time.monotonic() + lease.remaining - MARGIN * lease.grants[0].ttl
 
 
 def _signal_group(child: "subprocess.Popen[bytes]", number: int) -> None:

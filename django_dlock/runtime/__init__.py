@@ -1,1 +1,1 @@
-"""What every layer stands on: flows and their drivers, waiting, and per-process state."""
+"""What every layer stands on: flows and their drivers, events, threads and per-process state."""

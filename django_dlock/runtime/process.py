@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -37,29 +36,8 @@ def per_process(factory: Callable[[], T]) -> Callable[[], T]:
     return get
 
 
-def spawn(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name=f"dlock-{name}", daemon=True)
-    thread.start()
-    return thread
-
-
-class Workers(ThreadPoolExecutor):
-    """Goes on working after the main thread has ended, when other threads may still hold locks."""
-
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        try:
-            return super().submit(function, *args, **kwargs)
-        except RuntimeError:
-            future: Future[T] = Future()
-
-            def work() -> None:
-                try:
-                    future.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
-
-            spawn("late", work)
-            return future
+def spawn(name: str, target: Callable[..., object], *args: Any) -> None:
+    threading.Thread(target=target, args=args, name=f"dlock-{name}", daemon=True).start()
 
 
 def new_token() -> str:

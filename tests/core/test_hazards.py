@@ -12,21 +12,16 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 import pytest
 import uvloop
 from django.core.management import call_command
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 
 from django_dlock import Lease, LockLost, distributed_lock, held_locks
-from django_dlock.backends.database.mysql import MySQLSession
-from django_dlock.backends.database.rows import Row
-from django_dlock.backends.inbox import Listener, inbox
-from django_dlock.backends.pool import THREADS
-from django_dlock.backends.redis.channel import Channel
-from django_dlock.backends.rules import FORMAT, HELD, WAITING, Bid, Entry, Record
-from django_dlock.policy import keeper
-from django_dlock.policy.conf import get_backend
-from django_dlock.runtime.waiting import Listen
+from django_dlock.backends.database.backend import CONNECTIONS
+from django_dlock.backends.database.mysql import MySQLConnection
+from django_dlock.backends.waiters import Listener, waiters
+from django_dlock.core import renewer
+from django_dlock.core.settings import get_backend
+from django_dlock.runtime.events import Wait
 from lab import wait_until
-from tests.core.test_database import run_python
+from tests.backends.database.test_database import run_python
 from tests.support import stores
 from tests.support.children import environment, in_thread
 from tests.support.locks import hold, is_free, take_away, until_free, until_waiting
@@ -73,7 +68,7 @@ def test_an_interrupt_that_cuts_the_exit_short_leaves_no_renewal(memory_store, m
 def wait_until_an_alarm(pipe):
     def alarm(number, frame):
         # Only while it blocks. Python drops what is raised in a finaliser, for one.
-        if frame.f_code in (Channel.run.__code__, Listen.run.__code__):
+        if frame.f_code is Wait.run.__code__:
             raise TimeoutError("the user's own")
         signal.setitimer(signal.ITIMER_REAL, 0.01)
 
@@ -93,7 +88,9 @@ def test_a_timeout_from_a_signal_handler_is_not_taken_for_the_servers(main_store
 
 def test_sync_code_on_an_event_loop_does_not_wait_for_its_coroutines(sql_store):
     async def main():
-        crowd = asyncio.gather(*(distributed_lock(f"n{n}").aacquire() for n in range(2 * THREADS)))
+        crowd = asyncio.gather(
+            *(distributed_lock(f"n{n}").aacquire() for n in range(2 * CONNECTIONS))
+        )
         await asyncio.sleep(0)
         with distributed_lock("a", wait=0):
             pass
@@ -111,8 +108,7 @@ def test_uvloop_and_threads_share_connections(redis_store):
     for _ in range(20):
         uvloop.run(use())
         with pytest.raises(LockLost), distributed_lock("a"):
-            take_away("a")  # A call that had to be sent again could not tell.
-    assert get_backend("default")._primary.pool.resends == 0
+            take_away("a")
 
 
 def fork_while_locking(pipe):
@@ -158,21 +154,21 @@ def test_locks_work_after_the_main_thread_has_ended(kind, servers, use_store):
 
 
 def hold_after_a_failed_start(pipe):
-    real = keeper.spawn
+    real = renewer.spawn
 
     def fail(*args):
-        keeper.spawn = real
+        renewer.spawn = real
         raise RuntimeError("can't start new thread")
 
-    keeper.spawn = fail
+    renewer.spawn = fail
     with pytest.raises(RuntimeError):
         is_free("a")
     with distributed_lock("a", ttl=1) as lease:
-        first = lease.holds[0].deadline
-        wait_until(lambda: lease.holds[0].deadline > first, "a renewal", 5)
+        first = lease.grants[0].deadline
+        wait_until(lambda: lease.grants[0].deadline > first, "a renewal", 5)
 
 
-def test_a_keeper_that_could_not_start_is_started_by_the_next_lock(child):
+def test_a_renewer_that_could_not_start_is_started_by_the_next_lock(child):
     child(hold_after_a_failed_start).receive()
 
 
@@ -182,51 +178,23 @@ def test_a_waiter_that_arrives_before_mysql_draws_the_fence_leaves_it_one(
     use_store(stores.make_store("mariadb", servers))
     with distributed_lock("a") as earlier:
         pass
-    execute = MySQLSession.execute
+    execute = MySQLConnection.execute
 
-    def with_a_rival(session, statement, values):
-        if statement == "draw":
+    def with_a_rival(db, statement, *args, **kwargs):
+        if statement == "draw_fence":
             child(hold, "a", {})
             until_waiting("a", 1)
-        return execute(session, statement, values)
+        return execute(db, statement, *args, **kwargs)
 
-    monkeypatch.setattr(MySQLSession, "execute", with_a_rival)
+    monkeypatch.setattr(MySQLConnection, "execute", with_a_rival)
     with distributed_lock("a") as lease:
         assert held_locks()[0].fence == lease.fence > earlier.fence
 
 
-@seed(1)
-@settings(max_examples=400, deadline=None, database=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from([True, True, False]), st.sampled_from([1, 1, 2])), min_size=1
-    ),
-    st.integers(0, 12),
-    st.sampled_from(["wait", "give up", "release"]),
-)
-def test_an_excerpt_of_a_row_decides_as_the_whole_row_does(line, place, action):
-    bids = [Bid(f"{n}", f"{n:032x}", 5, "[]", False, limit) for n, (_, limit) in enumerate(line)]
-    entries = [
-        Entry.of(bid, WAITING if n else HELD, 10**7 if alive else 50, n + 1)
-        for n, (bid, (alive, _)) in enumerate(zip(bids, line, strict=True))
-    ]
-    row = Row(FORMAT, "", 1, 10**7, "".join(map(str, entries)), 100)
-    bid = bids[place % len(bids)]
-    bid.since, bid.queue = place % len(bids) + 1, action == "wait"
-    rule = Record.release if action == "release" else Record.acquire
-
-    def outcome(record):
-        answer = rule(record, bid)
-        written = row._replace(entries="".join(map(str, record.entries))).record()
-        return isinstance(answer, tuple) or answer, written.entries, record.offers
-
-    assert outcome(row.excerpt(bid)[1]) == outcome(row.record())
-
-
 def test_a_crowd_of_readers_is_renewed_together(store):
     readers = [distributed_lock("a", shared=True, ttl=4).acquire() for _ in range(30)]
-    first = max(reader.holds[0].deadline for reader in readers)
-    wait_until(lambda: min(reader.holds[0].deadline for reader in readers) > first, "a renewal", 4)
+    first = max(reader.grants[0].deadline for reader in readers)
+    wait_until(lambda: min(reader.grants[0].deadline for reader in readers) > first, "a renewal", 4)
     for reader in readers:
         reader.release()
 
@@ -271,16 +239,15 @@ def test_the_system_checks_start_no_thread(main_store, child):
 
 
 def test_a_listener_that_starts_late_wakes_those_who_may_have_missed_a_message():
-    def subscribe(address):
+    def subscribe():
         while True:
-            yield ()
+            yield
             time.sleep(0.01)
 
-    bid, listener = Bid("a", "t"), Listener(subscribe)
-    inbox().bids[bid.token] = bid
+    woken, listener = waiters().join("lock", "token"), Listener(subscribe)
     try:
         listener.listening()
-        assert Listen(bid, 20).run()
+        wait_until(lambda: woken.is_set, "the waiter to be woken")
     finally:
-        del inbox().bids[bid.token]
+        waiters().leave("lock", "token")
         listener.close()

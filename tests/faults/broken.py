@@ -6,19 +6,18 @@ from tests.faults.topologies import Single
 
 
 class BrokenBackend(RedisBackend):
-    def acquire(self, bid, *args):
+    def acquire(self, bid):
         if bid.name.startswith("long:"):
             bid.ttl *= 1000  # Seconds taken for milliseconds.
-        answer = yield from super().acquire(bid, *args)
+        answer = super().acquire(bid)
         # A refusal taken for a grant, with a fence to match.
         return 1 if isinstance(answer, Refusal) and bid.name.startswith("brief:") else answer
 
     def release(self, bid):
-        yield from super().release(bid)
+        super().release(bid)
         return True
 
     def renew(self, bids):
-        yield from ()
         return [True] * len(bids)
 
 

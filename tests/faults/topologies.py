@@ -11,7 +11,7 @@ from redis import RedisError
 
 import lab
 from django_dlock.backends.redis.backend import SHARDS
-from django_dlock.policy.conf import DATABASE, QUORUM, REDIS
+from django_dlock.core.settings import DATABASE, QUORUM, REDIS
 from tests.faults.checker import TTL
 from tests.faults.client import BRIEF, LONG
 from tests.faults.operations import Migration, ask, follow, force_failover, promote, until_promoted

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from django_dlock.backends import locmem
 from django_dlock.backends.database.sqlite import lock_file
-from django_dlock.policy.conf import DATABASE, MEMORY, QUORUM, REDIS
+from django_dlock.core.settings import DATABASE, MEMORY, QUORUM, REDIS
 from lab import MariaDB
 
+TABLES = ["django_dlock_lock", "django_dlock_entry"]
 SQL = ["sqlite", "postgres", "mariadb", "pgbouncer"]
 #: What processes can share.
 SHARED = [*SQL, "redis", "sentinel", "cluster", "quorum"]
@@ -33,7 +34,9 @@ class Store:
 
     def size(self):
         """How many records and keys are stored."""
-        rows = sum(run("SELECT count(*) FROM django_dlock_lock")[0][0] for run in self.tables)
+        rows = sum(
+            run(f"SELECT count(*) FROM {each}")[0][0] for run in self.tables for each in TABLES
+        )
         keys = sum(
             client.hlen(key) if client.type(key) == b"hash" else 1
             for client in self.clients
@@ -43,7 +46,8 @@ class Store:
 
     def wipe(self):
         for run in self.tables:
-            run("DELETE FROM django_dlock_lock")
+            for table in TABLES:
+                run(f"DELETE FROM {table}")
         for client in self.clients:
             client.flushdb()
         self._in_memory().clear()
@@ -113,7 +117,7 @@ def _sql_runner(server, entry):
             cursor = connection.cursor()
             if isinstance(server, MariaDB) and sql.startswith("DELETE"):
                 # Row by row, it could deadlock with a bidder. Closing unlocks the table.
-                cursor.execute("LOCK TABLES django_dlock_lock WRITE")
+                cursor.execute(f"LOCK TABLES {sql.split()[2]} WRITE")
             try:
                 cursor.execute(sql)
             except sqlite3.OperationalError as error:

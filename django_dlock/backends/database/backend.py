@@ -1,39 +1,41 @@
 """Locks as rows under a unique constraint, on private autocommit connections."""
 
 import atexit
-import functools
 import sqlite3
+import threading
 from collections.abc import Callable
-from contextlib import closing, nullcontext
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 from django.apps import apps
-from django.db import Error, connections, router
-from django.db.backends.base.creation import BaseDatabaseCreation
+from django.db import connections, router
 from django.db.utils import load_backend
 
 from django_dlock.backends.base import Alias, Backend, canonical_host
-from django_dlock.backends.database import postgresql, sqlite
-from django_dlock.backends.database.mysql import MySQLSession
-from django_dlock.backends.database.postgresql import PostgreSQLSession
-from django_dlock.backends.database.rows import digest
-from django_dlock.backends.database.session import Session
-from django_dlock.backends.inbox import Listener, Subscription, inbox
-from django_dlock.backends.pool import THREADS, Pool
-from django_dlock.backends.rules import Answer, Bid, Record
-from django_dlock.runtime.flows import Blocking, Flow, Step
-from django_dlock.runtime.process import per_process
+from django_dlock.backends.database import postgresql, table
+from django_dlock.backends.database.connection import Connection
+from django_dlock.backends.database.mysql import MySQLConnection
+from django_dlock.backends.database.postgresql import PostgreSQLConnection
+from django_dlock.backends.database.sqlite import SQLiteConnection
+from django_dlock.backends.database.table import Operation
+from django_dlock.backends.pool import Pool
+from django_dlock.backends.rules import Answer, Bid, Record, Refusal
+from django_dlock.backends.waiters import Listener, Subscription
+from django_dlock.runtime.process import now, per_process
 
-SESSIONS: dict[str, Callable[[dict[str, Any], str], Session]] = {
-    "postgresql": PostgreSQLSession,
-    "mysql": MySQLSession,
-    "sqlite": sqlite.SQLiteSession,
+T = TypeVar("T")
+
+VENDORS: dict[str, Callable[[dict[str, Any]], Connection]] = {
+    "postgresql": PostgreSQLConnection,
+    "mysql": MySQLConnection,
+    "sqlite": SQLiteConnection,
 }
 DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
+CONNECTIONS = 6
 IDLE_TIMEOUT = 10.0
-#: Four round trips and a write to the disk.
+#: Three round trips and a write to the disk.
 SHORTEST_TURN = 0.0015
+SECOND_LOOK = 0.02
 
 _backends: Callable[[], "WeakSet[DatabaseBackend]"] = per_process(WeakSet)
 
@@ -57,48 +59,49 @@ class DatabaseBackend(Backend):
         self.stores = [(canonical_host(settings["HOST"]), port) if on_server else str(self._name)]
         if on_server:
             self.shortest_turn = SHORTEST_TURN
-        self._mutex = nullcontext() if on_server else sqlite.mutex
-        errors = (Error, OSError, wrapper.Database.Error if on_server else sqlite3.Error)
-        self._pool = Pool(alias, self._connect, errors, THREADS, IDLE_TIMEOUT)
+        errors = (wrapper.Database.Error if on_server else sqlite3.Error,)
+        self._pool = Pool(
+            alias, self._server.breaker, self._connect, errors, CONNECTIONS, one_per_caller=True
+        )
+        self._turns: WeakValueDictionary[str | None, Any] = WeakValueDictionary()
         self._notifies = False
         self._listener = Listener(self._subscribe)
         _backends().add(self)
 
-    def acquire(self, bid: Bid) -> Flow[Answer]:
-        bid.inbox = inbox().address
-        return self._call("acquire", bid)
+    def acquire(self, bid: Bid) -> Answer:
+        return self._call(bid.name, lambda db: Operation(db, bid).acquire())
 
-    def release(self, bid: Bid) -> Flow[bool]:
-        resends = self._pool.resends
-        held = yield from self._call("release", bid)
-        return bool(held) or self._pool.resends != resends
+    def release(self, bid: Bid) -> bool:
+        return self._call(bid.name, lambda db: Operation(db, bid).release())
 
-    def renew(self, bids: list[Bid]) -> Flow[list[bool | None]]:
-        return self._call("renew", bids, urgent=True)
+    def renew(self, bids: list[Bid]) -> list[bool | None]:
+        return self._call(None, lambda db: table.renew(db, bids))
 
-    def transfer(self, bid: Bid, heir: Bid) -> Flow[bool]:
-        change = digest(bid.name), True, Record.transfer, bid, heir
-        return bool((yield from self._call("change", *change)))
+    def transfer(self, bid: Bid, successor: Bid) -> bool:
+        return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
 
-    def revoke(self, bid: Bid) -> Flow[bool]:
-        change = digest(bid.name), True, Record.revoke, bid
-        return bool((yield from self._call("change", *change)))
+    def revoke(self, bid: Bid) -> bool:
+        return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
 
-    def read(self, name: str | None = None) -> Flow[dict[str, Record]]:
-        return self._call("read", name)
+    def read(self, name: str | None = None) -> dict[str, Record]:
+        return self._call(name or "", lambda db: table.read(db, name))
 
-    def sweep(self) -> Flow[None]:
+    def sweep(self) -> None:
         # Only while in use: between a user's tests the database may be out of bounds, or gone.
-        if self._pool.in_use and self._name == self._settings["NAME"]:
-            yield from self._call("sweep")
+        if self._pool.is_open and self._name == self._settings["NAME"]:
+            self._call("", table.sweep)
 
-    def rings(self) -> bool:
+    def wakes_waiters(self) -> bool:
         return self._notifies and self._listener.listening()
 
-    def tend(self) -> None:
-        self._pool.close_idle()
-        for session in list(postgresql.sessions()):
-            session.interrupt_if_overdue()
+    def pause(self, refusal: Refusal, stalled: float) -> float:
+        pause = super().pause(refusal, stalled)
+        # A release that began just before the waiter's row was there does not tell it.
+        return pause if refusal.ahead or stalled > SECOND_LOOK else min(pause, SECOND_LOOK)
+
+    def tend(self, holding: bool) -> None:
+        self._pool.close_idle(IDLE_TIMEOUT, keep_one=holding)
+        postgresql.interrupt_overdue()
 
     def close(self) -> None:
         self._listener.close()
@@ -106,7 +109,7 @@ class DatabaseBackend(Backend):
 
     def _refuse_unusable_database(self) -> None:
         refuse = self.alias.refuse
-        if self._vendor not in SESSIONS:
+        if self._vendor not in VENDORS:
             raise refuse(
                 f"the database {self.database!r} is not PostgreSQL, MySQL, MariaDB or SQLite. "
                 'Name one that is in "OPTIONS": {"database": ...}, or use the Redis backend.'
@@ -121,57 +124,38 @@ class DatabaseBackend(Backend):
                 'Allow them there, or name their database in "OPTIONS": {"database": ...}.'
             )
 
-    def _call(self, operation: str, *args: Any, urgent: bool = False) -> Flow[Any]:
+    def _call(self, name: str | None, work: Callable[[Connection], T]) -> T:
         if self._name != self._settings["NAME"]:  # The test runner has switched databases.
             self._name = self._settings["NAME"]
             self.close()
-        return self._pool.call(self._step, (operation, args), urgent)
+        asked = now()
+        # Threads take turns at a name, so a crowd on one uses one connection and delays no other.
+        with self._turns.setdefault(name, threading.RLock()):
+            result: T = self._pool.call(self._perform, work, asked)
+        return result
 
-    def _step(self, session: Session, operation: str, args: Any) -> Step:
-        return Blocking(self._pool.executor, self._perform, session, operation, args)
-
-    def _perform(self, session: Session, operation: str, args: Any) -> Any:
+    def _perform(self, db: Connection, work: Callable[[Connection], T]) -> T:
         try:
-            with self._mutex:
-                return getattr(session, operation)(*args)
+            return work(db)
         except Exception as error:
-            if session.is_missing_table(error):
+            if db.is_missing_table(error):
                 raise self.alias.refuse(
-                    "the lock table does not exist. Run "
+                    "a lock table does not exist. Run "
                     f'"manage.py migrate django_dlock --database {self.database}".'
                 ) from error
             raise
 
-    def _connect(self) -> Session:
-        session = SESSIONS[self._vendor](self._settings, self.database)
-        if isinstance(session, PostgreSQLSession):
-            self._notifies = session.direct
-        return session
+    def _connect(self) -> Connection:
+        db = VENDORS[self._vendor](self._settings)
+        self._notifies = isinstance(db, PostgreSQLConnection) and db.direct
+        return db
 
-    def _subscribe(self, address: str) -> Subscription:
-        with closing(self._connect()) as session:
-            assert isinstance(session, PostgreSQLSession)
-            yield from session.subscribe(address)
+    def _subscribe(self) -> Subscription:
+        subscription: Subscription = self._call("", PostgreSQLConnection.listen)  # type: ignore[arg-type]
+        return subscription
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for backend in list(_backends()):
         backend.close()
-
-
-def _closing_first(method: Callable[..., Any]) -> Callable[..., Any]:
-    """PostgreSQL neither drops nor clones a test database that anyone is connected to."""
-
-    @functools.wraps(method)
-    def wrapper(creation: BaseDatabaseCreation, *args: Any, **kwargs: Any) -> Any:
-        _close_all()
-        if creation.connection.vendor == "sqlite":
-            sqlite.remove_lock_file(creation.connection.settings_dict["NAME"])
-        return method(creation, *args, **kwargs)
-
-    return wrapper
-
-
-for _name in ("destroy_test_db", "clone_test_db"):
-    setattr(BaseDatabaseCreation, _name, _closing_first(getattr(BaseDatabaseCreation, _name)))

@@ -3,51 +3,45 @@
 import math
 from typing import Any
 
-from django_dlock.backends.base import TIMEOUT
-from django_dlock.backends.database.rows import prepare
-from django_dlock.backends.database.session import Session, connect_like_django
-from django_dlock.backends.rules import FORMAT, Bid, micros
+from django_dlock.backends.database.connection import Connection, driver_and_parameters
+from django_dlock.backends.database.sql import in_dialect, insert_lock
+from django_dlock.backends.server import TIMEOUT
 
-LOCK_WAIT_TIMEOUT, DEADLOCK, NO_SUCH_TABLE, RECORD_CHANGED = 1205, 1213, 1146, 1020
+DEADLOCK, NO_SUCH_TABLE, RECORD_CHANGED = 1213, 1146, 1020
+
+# The server gives a blocked statement up before we do, so that none is left behind.
+SETTINGS = "SET autocommit = 1, lock_wait_timeout = {0}, innodb_lock_wait_timeout = {0}"
+# With binlog_format=STATEMENT, a lower level cannot write at all.
+ISOLATION = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 
 
-class MySQLSession(Session):
-    statements = prepare(
+class MySQLConnection(Connection):
+    statements = in_dialect(
         # UTC, since NOW() follows the session's time zone.
-        {
-            "now": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-            "concat": "concat",
-            "plus": ",",
-            "among": "IN %s",
-        },
-        insert="INSERT IGNORE INTO {table} ({columns}) VALUES (%s, %s, %s, %s, 0, {now} + %s, %s)",
-        draw="UPDATE {table} SET fence = LAST_INSERT_ID({now}) WHERE digest = %s AND owner = %s",
+        now="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+        insert_lock=insert_lock("INSERT IGNORE", "0", "FROM DUAL"),
+        draw_fence="UPDATE {locks} SET fence = LAST_INSERT_ID(greatest(fence, {now})) "
+        "WHERE digest = %(digest)s AND owner = %(token)s",
     )
 
-    def __init__(self, settings: dict[str, Any], alias: str) -> None:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        driver, parameters = driver_and_parameters(settings)
         timeouts = ("connect_timeout", "read_timeout", "write_timeout")
-        options = {
-            **settings["OPTIONS"],
-            **dict.fromkeys(timeouts, math.ceil(TIMEOUT)),
-            "isolation_level": "read committed",  # No gap locks.
-        }
-        super().__init__(connect_like_django(settings, alias, options))
+        super().__init__(driver.connect(**parameters | dict.fromkeys(timeouts, math.ceil(TIMEOUT))))
+        self.run(SETTINGS.format(math.ceil(TIMEOUT) - 1))
+        self.run(ISOLATION)
 
     @staticmethod
     def is_conflict(error: Exception) -> bool:
-        return error.args[:1] in ((DEADLOCK,), (LOCK_WAIT_TIMEOUT,), (RECORD_CHANGED,))
+        return error.args[:1] in ((DEADLOCK,), (RECORD_CHANGED,))
 
     @staticmethod
     def is_missing_table(error: Exception) -> bool:
         return error.args[:1] == (NO_SUCH_TABLE,)
 
-    def insert(self, key: str, name: str, bid: Bid, entry: str) -> int | None:
-        values = key, name, FORMAT, bid.token, micros(bid.ttl), entry
+    def insert_lock(self, values: dict[str, Any]) -> int:
         # The clock is read when a statement starts, and a whole other grant may pass before
         # this one wins the row. So the fence is drawn afterwards.
-        if (
-            self.execute("insert", values).rowcount
-            and self.execute("draw", (key, bid.token)).rowcount
-        ):
+        if self.execute("insert_lock", values).count and self.execute("draw_fence", values).count:
             return int(self.cursor.lastrowid)
-        return None
+        return 0

@@ -4,88 +4,72 @@ import math
 import os
 import selectors
 import socket
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
 from zlib import crc32
 
-from django_dlock.backends.base import TIMEOUT
-from django_dlock.backends.database.rows import STATEMENTS, digest, prepare
-from django_dlock.backends.database.session import Session, connect_like_django
-from django_dlock.backends.inbox import Subscription, inbox
-from django_dlock.backends.rules import FORMAT, HELD, Answer, Bid, Entry, Record, micros
-from django_dlock.runtime.process import now, per_process
+from django_dlock.backends.database.connection import Connection, Result, driver_and_parameters
+from django_dlock.backends.database.sql import STATEMENTS, in_dialect, insert_lock
+from django_dlock.backends.server import TIMEOUT
+from django_dlock.backends.waiters import Subscription, waiters
+from django_dlock.runtime.process import new_token, now, per_process
 
-NOW = "(date_part('epoch', clock_timestamp()) * 1e6)::bigint"
-# Statements that may grant a name take turns, so a fence drawn before the row is won cannot be
-# older than one given out meanwhile. The turn ends with the statement.
-TURN = "pg_advisory_xact_lock(1684827491, %s)"
-# If a crash undoes a release or a place in the queue, that entry merely expires.
+# Statements that may insert a name's row take turns, so a fence drawn before the row is won cannot
+# be older than one given out meanwhile. The turn ends with the statement.
+TURN = "FROM (SELECT {now} AS moment FROM pg_advisory_xact_lock(1684827491, %(turn)s)) AS turn"
+NOTIFY_FIRST = (
+    "(SELECT pg_notify('dlock_' || inbox, token) FROM (SELECT inbox, token FROM {entries} "
+    "WHERE digest = %(digest)s AND state = 'W' AND expires > {now} "
+    "ORDER BY since, token LIMIT 1) AS first)"
+)
 NO_FLUSH = "set_config('synchronous_commit', 'off', true)"
-OFFER = (
-    " RETURNING set_config('synchronous_commit', "
-    "coalesce(%s, current_setting('synchronous_commit')), true), "
-    "(SELECT count(pg_notify('dlock_' || left(offer, 12), substr(offer, 13))) "
-    "FROM unnest(string_to_array(%s, ' ')) AS offer)"
-)
-# An entry's token is its first 32 characters, and its state the 34th.
-# Two shortcuts for an exclusive lock with a queue. A hand-off through them takes two statements
-# that nobody can make start again. The next in line finds out for itself whom else it lets in.
-BEHIND_FIRST = "substr(entries, strpos(entries, chr(10)) + 1)"
-HAND_ON = (
-    f"UPDATE {{table}} SET entries = overlay({BEHIND_FIRST} PLACING 'O' FROM 34) "
-    "WHERE digest = %s AND left(entries, 34) = %s "
-    f"AND fence >= %s AND {BEHIND_FIRST} <> '' AND split_part(entries, ' ', 3)::bigint > {{now}} "
-    f"RETURNING left(entries, 32), {NO_FLUSH}, "
-    "pg_notify('dlock_' || split_part(entries, ' ', 9), left(entries, 32))"
-)
-ACCEPT = (
-    "UPDATE {table} SET entries = concat_ws(' ', left(entries, 32), 'H', moment + %s, moment, "
-    f"moment, %s || {BEHIND_FIRST}), fence = moment, expires = greatest(expires, moment + %s) "
-    f"FROM (SELECT {{now}} AS moment FROM {TURN}) AS turn WHERE digest = %s AND fence < moment "
-    "AND left(entries, 32) = %s AND substr(entries, 34, 1) IN ('W', 'O') RETURNING fence"
+END_STATEMENTS = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+    "WHERE state = 'active' AND starts_with(query, %(tag)s)"
 )
 CONFLICTS = ("40001", "40P01")
 UNDEFINED_TABLE = "42P01"
 
+#: This process's connections, and the tags of those that we closed while a statement was running.
+_open: Callable[[], "WeakSet[PostgreSQLConnection]"] = per_process(WeakSet)
+_given_up: Callable[[], dict[str, tuple[Any, ...]]] = per_process(dict)
 
-#: Those of this process, for the keeper to watch.
-sessions: Callable[[], "WeakSet[PostgreSQLSession]"] = per_process(WeakSet)
 
-
-class PostgreSQLSession(Session):
-    listed = staticmethod(" ".join)
-    statements = prepare(
-        {"now": NOW, "among": "= ANY(string_to_array(%s, ' '))", "turn": f"FROM {TURN} "},
-        insert="INSERT INTO {table} ({columns}) SELECT %s, %s, %s, %s, moment, moment + %s, %s "
-        f"FROM (SELECT {{now}} AS moment FROM {TURN}) AS turn "
-        "ON CONFLICT (digest) DO NOTHING RETURNING fence",
-        hand_on=HAND_ON,
-        accept=ACCEPT,
-        **{name: STATEMENTS[name] + OFFER for name in ("rewrite", "rewrite_front")},
-        **{
-            name: f"{STATEMENTS[name]} RETURNING {NO_FLUSH}"
-            for name in ("release", "delete", "append", "splice")
-        },
+class PostgreSQLConnection(Connection):
+    statements = in_dialect(
+        now="(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
+        insert_lock=insert_lock("INSERT", "moment", TURN)
+        + " ON CONFLICT (digest) DO NOTHING RETURNING fence",
+        release_alone=f"{STATEMENTS['release_alone']} RETURNING {NOTIFY_FIRST}",
+        wake_first_waiter=f"SELECT {NOTIFY_FIRST}, {NO_FLUSH}",
     )
 
-    def __init__(self, settings: dict[str, Any], alias: str) -> None:
-        options = {**settings["OPTIONS"], "connect_timeout": math.ceil(TIMEOUT)}
-        options.pop("pool", None)  # A full pool must not keep a lock from being renewed.
-        options.pop("server_side_binding", None)
-        super().__init__(connect_like_django(settings, alias, options))
+    def __init__(self, settings: dict[str, Any]) -> None:
+        driver, parameters = driver_and_parameters(settings)
+        parameters.pop("cursor_factory", None)
+        super().__init__(driver.connect(**parameters | {"connect_timeout": math.ceil(TIMEOUT)}))
+        self.raw.autocommit = True
+        self._database = settings["HOST"], settings["PORT"], settings["USER"]
+        #: It begins each statement, so that the server's process can be found even behind a pooler.
+        self._tag = f"/* dlock {new_token()[:12]} */ "
         self._overdue_at = math.inf
-        #: A pooler makes up its own process id, and keeps neither PREPARE nor LISTEN.
-        self.direct = False
-        sessions().add(self)
-        [(pid,)] = self.run("SELECT pg_backend_pid()", ()).fetchall()
-        self.direct = pid == self.connection.info.backend_pid
-        if self.direct and hasattr(self.connection, "pgconn"):
-            from psycopg import Cursor
-
-            self.connection.prepare_threshold = 0
-            self.cursor = Cursor(self.connection)
+        # The listener reads the socket between other threads' statements.
+        self._mutex = threading.Lock()
+        _open().add(self)
+        self._end_statements_given_up()
+        [(pid,)] = self.run("SELECT pg_backend_pid()").rows
+        #: A pooler makes up its own process id, and keeps neither SET, PREPARE nor LISTEN.
+        self.direct = pid == self.raw.info.backend_pid
+        if role := settings["OPTIONS"].get("assume_role"):
+            self.run("SELECT set_config('role', %(role)s, false)", {"role": role})
+        if self.direct:
+            self.run(f"SET statement_timeout = {int(TIMEOUT * 1000)}")
+        if self.direct and hasattr(self.raw, "pgconn"):
+            self.raw.prepare_threshold = 0
 
     @staticmethod
     def is_conflict(error: Exception) -> bool:
@@ -95,72 +79,78 @@ class PostgreSQLSession(Session):
     def is_missing_table(error: Exception) -> bool:
         return sqlstate(error) == UNDEFINED_TABLE
 
-    def acquire(self, bid: Bid) -> Answer:
-        if bid.since and self.direct and bid.exclusive:
-            key, terms = digest(bid.name), str(Entry.of(bid, HELD)).split(" ", 5)[5]
-            values = micros(bid.ttl), terms, micros(bid.ttl), _turn(key), key, bid.token
-            for (fence,) in self.execute("accept", values).fetchall():
-                return int(fence)
-        return super().acquire(bid)
+    def insert_lock(self, values: dict[str, Any]) -> int:
+        values["turn"] = crc32(values["digest"].encode()) >> 1
+        rows = self.execute("insert_lock", values).rows
+        return rows[0][0] if rows else 0
 
-    def release(self, bid: Bid) -> bool:
-        if bid.since and bid.exclusive:
-            values = digest(bid.name), f"{bid.token} {HELD}", bid.fence
-            for token, *_ in self.execute("hand_on", values).fetchall():
-                inbox().ring(token)
-                return True
-        return super().release(bid)
+    def wake_first_waiter(self, keys: dict[str, Any]) -> None:
+        self.execute("wake_first_waiter", keys)
 
-    def insert(self, key: str, name: str, bid: Bid, entry: str) -> int | None:
-        values = key, name, FORMAT, bid.token, micros(bid.ttl), entry, _turn(key)
-        row = self.execute("insert", values).fetchone()
-        return int(row[0]) if row else None
+    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
+        if not flush:
+            sql += f", {NO_FLUSH}" if " RETURNING " in sql else f" RETURNING {NO_FLUSH}"
+        with self._mutex:
+            self._overdue_at = now() + TIMEOUT
+            try:
+                result = super().run(self._tag + sql, values)
+            except BaseException as error:
+                if not sqlstate(error):  # The server has not answered.
+                    _given_up()[self._tag] = self._database
+                raise
+            finally:
+                self._overdue_at = math.inf
+        return result
 
-    def update(
-        self, statement: str, values: tuple[Any, ...], record: Record, durable: bool
-    ) -> bool:
-        here = inbox().address
-        offers = " ".join(e.inbox + e.token for e in record.offers if e.inbox != here)
-        values = *values[:4], _turn(values[4]), *values[4:], None if durable else "off", offers
-        return bool(self.execute(statement, values).rowcount)
+    def listen(self) -> Subscription:
+        """Run LISTEN now. The subscription then shares the connection with its statements."""
+        if hasattr(self.raw, "pgconn"):
+            self.raw.add_notify_handler(_wake)
+        else:
+            self.raw.notifies = SimpleNamespace(append=_wake)  # psycopg2
+        self.run(f"LISTEN dlock_{waiters().inbox}")
+        return self._receive()
 
-    def run(self, sql: str, values: Sequence[Any]) -> Any:
-        self._overdue_at = now() + TIMEOUT
-        try:
-            return super().run(sql, values)
-        finally:
-            self._overdue_at = math.inf
+    def _receive(self) -> Subscription:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.raw.fileno(), selectors.EVENT_READ)
+            while not self.raw.closed:
+                yield
+                if selector.select(0.5):
+                    with self._mutex:
+                        self._read_notifications()
 
-    def interrupt_if_overdue(self) -> None:
-        """libpq has no read timeout, so another thread has to end the wait for a dead server."""
-        if now() > self._overdue_at:
+    def _read_notifications(self) -> None:
+        if hasattr(self.raw, "pgconn"):
+            self.raw.pgconn.consume_input()
+            for notification in iter(self.raw.pgconn.notifies, None):
+                waiters().wake(notification.extra.decode())
+        else:
+            self.raw.poll()
+
+    def _end_statements_given_up(self) -> None:
+        """A server notices a closed connection only when its statement is done."""
+        for tag, database in list(_given_up().items()):
+            if database == self._database:
+                with suppress(self.raw.ProgrammingError):  # We may lack the right.
+                    self.run(END_STATEMENTS, {"tag": tag})
+                _given_up().pop(tag, None)
+
+
+def interrupt_overdue() -> None:
+    """libpq has no read timeout, so another thread has to end the wait for a silent server."""
+    for connection in list(_open()):
+        if now() > connection._overdue_at:
             with (
                 suppress(Exception),
-                socket.socket(fileno=os.dup(self.connection.fileno())) as twin,
+                socket.socket(fileno=os.dup(connection.raw.fileno())) as duplicate,
             ):
-                twin.shutdown(socket.SHUT_RDWR)
-
-    def subscribe(self, address: str) -> Subscription:
-        self.run(f"LISTEN dlock_{address}", ())
-        yield ()
-        with selectors.DefaultSelector() as selector:
-            selector.register(self.connection.fileno(), selectors.EVENT_READ)
-            while True:
-                yield self._notifications() if selector.select(0.5) else ()
-
-    def _notifications(self) -> list[str]:
-        connection = self.connection
-        if hasattr(connection, "pgconn"):
-            connection.pgconn.consume_input()
-            return [each.extra.decode() for each in iter(connection.pgconn.notifies, None)]
-        connection.poll()  # psycopg2
-        notifies, connection.notifies = connection.notifies, []
-        return [each.payload for each in notifies]
-
-
-def _turn(key: str) -> int:
-    return crc32(key.encode()) >> 1
+                duplicate.shutdown(socket.SHUT_RDWR)
 
 
 def sqlstate(error: BaseException | None) -> str | None:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+
+
+def _wake(notification: Any) -> None:
+    waiters().wake(notification.payload)

@@ -3,9 +3,10 @@
 A second connection to the database itself would block behind the caller's own transaction.
 """
 
-import json
 import math
 import os
+import re
+import shutil
 import sqlite3
 import threading
 import time
@@ -15,13 +16,13 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
-from django_dlock.backends.base import TIMEOUT
-from django_dlock.backends.database.rows import TABLE, prepare
-from django_dlock.backends.database.session import Session
-from django_dlock.backends.rules import FORMAT, Bid, micros
+from django_dlock.backends.database.connection import Connection, Result
+from django_dlock.backends.database.sql import ENTRIES, LOCKS, in_dialect, insert_lock
+from django_dlock.backends.server import TIMEOUT
 from django_dlock.runtime.process import now
 
 MEMORY = ":memory:"
+SUFFIX = ".dlock"
 #: Added to the locks' file, it names the one that orders holders' commits.
 COMMIT_SUFFIX = "-commit"
 # SQLite's clock counts milliseconds. Keeping it ahead of every fence that it gave makes
@@ -36,19 +37,24 @@ ADVANCE = (
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS {TABLE} (
+CREATE TABLE IF NOT EXISTS {LOCKS} (
     digest TEXT PRIMARY KEY, name TEXT, version INTEGER, owner TEXT,
     fence INTEGER, expires INTEGER, entries TEXT
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS {ENTRIES} (
+    token TEXT PRIMARY KEY, digest TEXT, state TEXT, expires INTEGER, since INTEGER, fence INTEGER,
+    shared INTEGER, places INTEGER, ttl INTEGER, inbox TEXT, holder TEXT
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS queue ON {ENTRIES} (digest, since);
 CREATE TABLE IF NOT EXISTS clock AS SELECT 0 AS floor;
-CREATE TRIGGER IF NOT EXISTS inserted AFTER INSERT ON {TABLE} {ADVANCE};
-CREATE TRIGGER IF NOT EXISTS granted AFTER UPDATE OF fence ON {TABLE} {ADVANCE};
+CREATE TRIGGER IF NOT EXISTS inserted AFTER INSERT ON {LOCKS} {ADVANCE};
+CREATE TRIGGER IF NOT EXISTS granted AFTER UPDATE OF fence ON {LOCKS} {ADVANCE};
 """
 
-#: One operation at a time, and none while the process forks.
+#: One statement at a time, and none while the process forks.
 mutex = threading.RLock()
-_sessions: "WeakSet[SQLiteSession]" = WeakSet()
-_in_memory: dict[tuple[int, str], sqlite3.Connection] = {}
+_connections: "WeakSet[SQLiteConnection]" = WeakSet()
+_in_memory: dict[tuple[int, int], sqlite3.Connection] = {}
 
 
 def lock_file(database: Any) -> str:
@@ -57,7 +63,7 @@ def lock_file(database: Any) -> str:
     if name in ("", MEMORY) or "mode=memory" in name or name.startswith(f"file:{MEMORY}"):
         return MEMORY
     path = unquote(urlsplit(name).path) if name.startswith("file:") else name
-    return f"{os.path.realpath(path)}.dlock"
+    return os.path.realpath(path) + SUFFIX
 
 
 def remove_lock_file(database: Any) -> None:
@@ -66,43 +72,42 @@ def remove_lock_file(database: Any) -> None:
             Path(path + suffix).unlink(missing_ok=True)
 
 
-class SQLiteSession(Session):
-    listed = staticmethod(json.dumps)
+class SQLiteConnection(Connection):
+    placeholder = ":{}"
     statements = {
-        name: sql.replace("%s", "?")
-        for name, sql in prepare(
-            {"now": NOW, "greatest": "max", "among": "IN (SELECT value FROM json_each(%s))"},
-            insert="INSERT OR IGNORE INTO {table} ({columns}) "
-            "VALUES (%s, %s, %s, %s, {now}, {now} + %s, %s)",
-            fence="SELECT fence FROM {table} WHERE digest = %s AND owner = %s",
+        name: re.sub(r"%\((\w+)\)s", r":\1", sql)
+        for name, sql in in_dialect(
+            now=NOW,
+            greatest="max",
+            insert_lock=insert_lock("INSERT OR IGNORE", "{now}", ""),
+            read_fence="SELECT fence FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s",
         ).items()
     }
 
-    def __init__(self, settings: dict[str, Any], alias: str) -> None:
+    def __init__(self, settings: dict[str, Any]) -> None:
         self._path = lock_file(settings["NAME"])
-        self._alias = alias
+        self._key = os.getpid(), id(settings)
         with mutex:
             self._open()
-            _sessions.add(self)
+            _connections.add(self)
 
     def _open(self) -> None:
-        key = os.getpid(), self._alias
-        connection = _in_memory.get(key) if self._path == MEMORY else None
-        super().__init__(connection or _connect(self._path))
+        if self._path == MEMORY and self._key not in _in_memory:
+            _in_memory[self._key] = _connect(MEMORY)
+        super().__init__(_in_memory[self._key] if self._path == MEMORY else _connect(self._path))
         self._closed = False
-        if self._path == MEMORY:
-            _in_memory[key] = self.connection
 
-    def insert(self, key: str, name: str, bid: Bid, entry: str) -> int | None:
-        if self.execute("insert", (key, name, FORMAT, bid.token, micros(bid.ttl), entry)).rowcount:
-            for (fence,) in self.execute("fence", (key, bid.token)).fetchall():
-                return int(fence)
-        return None
+    def insert_lock(self, values: dict[str, Any]) -> int:
+        inserted = self.execute("insert_lock", values).count
+        rows = self.execute("read_fence", values).rows if inserted else []
+        return rows[0][0] if rows else 0
 
-    def run(self, sql: str, values: Any) -> Any:
-        if self._closed:  # For a fork.
-            self._open()
-        return _patiently(self.cursor.execute, sql, values)
+    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
+        with mutex:
+            if self._closed:  # For a fork.
+                self._open()
+            result: Result = _patiently(super().run, sql, values)
+        return result
 
     def close(self) -> None:
         if self._path != MEMORY:
@@ -113,8 +118,22 @@ class SQLiteSession(Session):
 
 def _connect(path: str) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    if path != MEMORY:
+        _share_like_database(path)
     _patiently(connection.executescript, SCHEMA)
     return connection
+
+
+def _share_like_database(path: str) -> None:
+    """Whoever can write the database has to be able to lock, even if root has locked first."""
+    database = path.removesuffix(SUFFIX)
+    with suppress(OSError):  # Only the file's owner may, and the database may not exist yet.
+        shutil.copymode(database, path)
+    if hasattr(os, "chown"):
+        owner = os.stat(database if os.path.exists(database) else os.path.dirname(path))
+        for user, group in ((-1, owner.st_gid), (owner.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(path, user, group)
 
 
 def is_busy(error: Any) -> bool:
@@ -139,8 +158,8 @@ def _before_fork() -> None:
     # A child would inherit SQLite's record of file locks that only the parent has, and could
     # end up writing to a log that the others have deleted.
     mutex.acquire()
-    for session in list(_sessions):
-        session.close()
+    for connection in list(_connections):
+        connection.close()
 
 
 def _after_fork() -> None:

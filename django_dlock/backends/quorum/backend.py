@@ -1,25 +1,24 @@
 """A lock that is held when enough independent stores say so."""
 
-import math
+import atexit
+import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary, WeakSet
 
-from django_dlock.backends.base import TIMEOUT, Alias, Backend
-from django_dlock.backends.quorum import questions
-from django_dlock.backends.quorum.election import Election, refuse_twins, twins
-from django_dlock.backends.quorum.member import BidTrack, Member, Track, Trail
+from django_dlock.backends.base import Alias, Backend
+from django_dlock.backends.quorum.election import Election
+from django_dlock.backends.quorum.member import Member, Vote
 from django_dlock.backends.quorum.poll import Poll
 from django_dlock.backends.quorum.records import merge
 from django_dlock.backends.rules import Answer, Bid, Record
 from django_dlock.errors import LockUnavailable
-from django_dlock.runtime.flows import Blocking, Flow
-from django_dlock.runtime.process import Workers, now
+from django_dlock.runtime.process import now, per_process
 
-T = TypeVar("T")
+#: No lock has this name, so a question about many names queues behind no bid.
+MANY = ""
 
-#: For event loops. A thread asks the members itself.
-THREADS = 6
+_members: Callable[[], "WeakSet[Member]"] = per_process(WeakSet)
 
 
 class QuorumBackend(Backend):
@@ -31,67 +30,20 @@ class QuorumBackend(Backend):
         if len(names) < 2 or not all(isinstance(name, str) for name in names):
             raise alias.refuse('"members" must name at least two other DLOCK aliases.')
         backends = [alias.sibling(name) for name in names]
+        self.parts = [part for backend in backends for part in (backend, *backend.parts)]
         self.stores = [store for backend in backends for store in backend.stores]
-        if len(set(self.stores)) < len(self.stores):
-            raise twins(alias)
+        self._refuse_repeats(self.stores)
         self._members = [Member(backend) for backend in backends]
         self._majority = len(backends) // 2 + 1
-        self._executor = Workers(THREADS, "dlock-quorum")
-        self._last_failure = (-math.inf, "")
+        self._votes: WeakKeyDictionary[Bid, list[Vote]] = WeakKeyDictionary()
+        _members().update(self._members)
 
-    def acquire(self, bid: Bid) -> Flow[Answer]:
-        return self._aside(self._acquire, bid)
-
-    def release(self, bid: Bid) -> Flow[bool]:
-        return self._aside(self._release, bid)
-
-    def renew(self, bids: list[Bid]) -> Flow[list[bool | None]]:
-        return self._aside(self._renew, bids)
-
-    def transfer(self, bid: Bid, heir: Bid) -> Flow[bool]:
-        return self._aside(self._transfer, bid, heir)
-
-    def revoke(self, bid: Bid) -> Flow[bool]:
-        return self._aside(self._revoke, bid)
-
-    def read(self, name: str | None = None) -> Flow[dict[str, Record]]:
-        return self._aside(self._read, name)
-
-    def sweep(self) -> Flow[None]:
-        yield from ()  # Each member is swept as an alias of its own.
-
-    def check(self) -> Flow[None]:
-        for member in self._members:
-            yield from member.backend.check()
-        refuse_twins(self.alias, self._members, "check")
-
-    def rings(self) -> bool:
-        return sum(member.backend.rings() for member in self._members) >= self._majority
-
-    def tend(self) -> None:
-        for member in self._members:
-            member.tend()
-
-    def _needed(self, bid: Bid) -> int:
-        """So many that any `limit + 1` holders would have a member in common."""
-        limit = bid.limit or 1
-        return len(self._members) * limit // (limit + 1) + 1
-
-    def _trail(self, bid: Bid) -> Trail:
-        if bid.notes is None:
-            bid.notes = Trail(self._members, bid)
-        trail: Trail = bid.notes
-        return trail
-
-    def _acquire(self, bid: Bid) -> Answer:
+    def acquire(self, bid: Bid) -> Answer:
         needed = self._needed(bid)
-        election = Election(bid, list(self._trail(bid).tracks.values()), needed)
+        election = Election(bid, self._votes_on(bid), needed)
         fence = election.fence(now() - max(bid.ttl, self.alias.ttl))
         try:
-            refuse_twins(self.alias, self._members, bid.name)
-            for member in self._members:
-                if member.misconfigured:
-                    raise member.misconfigured.with_traceback(None)
+            self._refuse_unsound_members(bid.name)
         except Exception:
             self._withdraw(bid)
             raise
@@ -102,15 +54,7 @@ class QuorumBackend(Backend):
             return refusal
         raise self._no_quorum(election.poll, needed)
 
-    def _withdraw(self, bid: Bid) -> tuple[Poll[BidTrack], int]:
-        """Send the release to the members that may know the bid. Say how many those are."""
-        trail = self._trail(bid)
-        trail.withdrawn = True
-        # A bid that no member has seen from here was made elsewhere, and any may know it.
-        tracks = [t for t in trail.tracks.values() if t.involved] or list(trail.tracks.values())
-        return Poll(partial(questions.release, bid), BidTrack.owe_release).ask(tracks), len(tracks)
-
-    def _release(self, bid: Bid) -> bool:
+    def release(self, bid: Bid) -> bool:
         (poll, asked), needed = self._withdraw(bid), self._needed(bid)
         answers = poll.until(lambda held: sum(held) >= needed, min(self._majority, asked))
         silent = asked - len(answers)
@@ -118,80 +62,120 @@ class QuorumBackend(Backend):
             raise self._no_quorum(poll, self._majority)
         return bool(sum(answers.values()) + silent >= needed)
 
-    def _renew(self, bids: list[Bid]) -> list[bool | None]:
-        def verdicts(answers: list[list[bool | None]]) -> list[bool | None]:
-            return [self._verdict(bid, [each[i] for each in answers]) for i, bid in enumerate(bids)]
+    def renew(self, bids: list[Bid]) -> list[bool | None]:
+        votes: dict[Member, list[Vote]] = {member: [] for member in self._members}
+        for bid in bids:
+            for vote in self._votes_on(bid):
+                vote.bid.ttl = bid.ttl
+                votes[vote.member].append(vote)
+        poll = Poll(MANY, self._members, lambda m: m.backend.renew([v.bid for v in votes[m]]))
+        answers = {
+            vote: answer
+            for member, renewed in poll.everything(self._majority).items()
+            for vote, answer in zip(votes[member], renewed, strict=True)
+        }
+        return [self._restore(bid, answers) for bid in bids]
 
-        trails = [self._trail(bid) for bid in bids]
-        for bid, trail in zip(bids, trails, strict=True):
-            for track in trail.tracks.values():
-                track.copy.ttl = bid.ttl
-        tracks = [Track(member) for member in self._members]
-        poll = Poll(partial(questions.renew, trails)).ask(tracks)
-        answers = poll.until(lambda answers: None not in verdicts(answers), self._majority)
-        renewed = verdicts(list(answers.values()))
-        # A lease that every member has outlives the loss of any of them.
-        alive = {i: (bids[i], trails[i]) for i, each in enumerate(renewed) if each is not False}
-        doubtful = [track for track in tracks if False in answers.get(track, [False])]
-        mending = Poll(partial(questions.mend, alive)).ask(doubtful)
-        if None not in renewed:
-            return renewed
-        mended = verdicts(list({**answers, **mending.everything()}.values()))
-        return [False if was is False else mended[i] or None for i, was in enumerate(renewed)]
-
-    def _transfer(self, bid: Bid, heir: Bid) -> bool:
-        trail, successors = self._trail(bid), self._trail(heir).tracks
-        trail.withdrawn = heir is not bid
-
-        def question(track: BidTrack) -> Flow[bool]:
-            track.copy.fence = bid.fence
-            return track.backend.transfer(track.copy, successors[track.member].copy)
-
-        poll = Poll(question).ask(trail.tracks.values())
-        for member, successor in successors.items():
-            successor.involved, successor.pending = True, trail.tracks[member].pending
+    def transfer(self, bid: Bid, successor: Bid) -> bool:
+        successors = dict(zip(self._votes_on(bid), self._votes_on(successor), strict=True))
+        for vote, next_vote in successors.items():
+            vote.withdrawn, next_vote.asked = vote is not next_vote, True
+        poll = Poll(bid.name, successors, lambda vote: vote.transfer(bid.fence, successors[vote]))
         return self._agreed(bid, poll)
 
-    def _revoke(self, bid: Bid) -> bool:
-        poll: Poll[BidTrack] = Poll(lambda track: track.backend.revoke(track.copy))
-        return self._agreed(bid, poll.ask(self._trail(bid).tracks.values()))
+    def revoke(self, bid: Bid) -> bool:
+        poll = Poll(bid.name, self._votes_on(bid), lambda vote: vote.backend.revoke(vote.bid))
+        return self._agreed(bid, poll)
 
-    def _read(self, name: str | None) -> dict[str, Record]:
-        poll: Poll[Track] = Poll(lambda track: track.backend.read(name))
-        answers = poll.ask(map(Track, self._members)).everything(self._majority)
+    def read(self, name: str | None = None) -> dict[str, Record]:
+        poll = Poll(name or MANY, self._members, lambda member: member.backend.read(name))
+        answers = poll.everything(self._majority)
         if len(answers) < self._majority:
             raise self._no_quorum(poll, self._majority)
         # A member that is silent may be one of a holder's majority.
         return merge(answers.values(), self._majority - (len(self._members) - len(answers)))
 
-    def _verdict(self, bid: Bid, votes: list[bool | None]) -> bool | None:
-        needed = self._needed(bid)
-        if votes.count(True) >= needed:
-            return True
-        return False if votes.count(False) > len(self._members) - needed else None
+    def sweep(self) -> None:
+        """Each member is swept as an alias of its own."""
 
-    def _agreed(self, bid: Bid, poll: Poll[BidTrack]) -> bool:
+    def check(self) -> None:
+        for member in self._members:
+            member.backend.check()
+        self._refuse_unsound_members("check")
+
+    def wakes_waiters(self) -> bool:
+        return sum(member.backend.wakes_waiters() for member in self._members) >= self._majority
+
+    def _needed(self, bid: Bid) -> int:
+        """So many that any `limit + 1` holders would have a member in common."""
+        limit = bid.limit or 1
+        return len(self._members) * limit // (limit + 1) + 1
+
+    def _votes_on(self, bid: Bid) -> list[Vote]:
+        return self._votes.get(bid) or self._votes.setdefault(
+            bid, [Vote(member, bid) for member in self._members]
+        )
+
+    def _withdraw(self, bid: Bid) -> tuple[Poll[Vote], int]:
+        """Send the release to the members that may know the bid. Say how many those are."""
+        votes = self._votes_on(bid)
+        for vote in votes:
+            vote.withdrawn = True
+        # A bid that no member has seen from here was made elsewhere, and any may know it.
+        votes = [vote for vote in votes if vote.asked] or votes
+        return Poll(bid.name, votes, lambda v: v.release(bid.fence), Vote.release_later), len(votes)
+
+    def _restore(self, bid: Bid, answers: dict[Vote, bool | None]) -> bool | None:
+        """Judge a renewal. A lease that every member has outlives the loss of any of them."""
+        votes = {vote: answers.get(vote) for vote in self._votes_on(bid)}
+        verdict = self._verdict(bid, list(votes.values()))
+        lacking = [vote for vote, answer in votes.items() if answer is False]
+        if verdict is False or not lacking:
+            return verdict
+        for vote in lacking:
+            vote.asked = True
+        poll = Poll(bid.name, lacking, lambda vote: vote.restore(bid.fence))
+        return verdict or self._verdict(bid, list((votes | poll.everything()).values())) or None
+
+    def _verdict(self, bid: Bid, answers: list[bool | None]) -> bool | None:
         needed = self._needed(bid)
-        answers = poll.until(lambda votes: self._verdict(bid, votes) is not None, needed)
+        if answers.count(True) >= needed:
+            return True
+        return False if answers.count(False) > len(self._members) - needed else None
+
+    def _agreed(self, bid: Bid, poll: Poll[Vote]) -> bool:
+        needed = self._needed(bid)
+        answers = poll.until(lambda answers: self._verdict(bid, answers) is not None, needed)
         verdict = self._verdict(bid, list(answers.values()))
         if verdict is None:
             raise self._no_quorum(poll, needed)
         return verdict
 
-    def _aside(self, operation: Callable[..., T], *args: Any) -> Flow[T]:
-        result: T = yield Blocking(self._executor, self._unless_down, now(), operation, args)
-        return result
+    def _refuse_unsound_members(self, name: str) -> None:
+        # Two host names for one server show only once it has answered.
+        run_ids = [member.backend.server(name).run_id for member in self._members]
+        self._refuse_repeats(list(filter(None, run_ids)))
+        for member in self._members:
+            if member.misconfigured:
+                raise member.misconfigured.with_traceback(None)
 
-    def _unless_down(self, asked: float, operation: Callable[..., T], args: Any) -> T:
-        when, reason = self._last_failure
-        if when > asked and now() - asked > TIMEOUT / 2:
-            raise LockUnavailable(reason)  # It has queued behind calls that timed out.
-        return operation(*args)
+    def _refuse_repeats(self, stores: list[Any]) -> None:
+        if len(set(stores)) < len(stores):
+            raise self.alias.refuse(
+                f"two of the members {list(self.alias.options['members'])!r} are one store, which "
+                "would vote twice and fail as one. Give each member a server of its own."
+            )
 
     def _no_quorum(self, poll: Poll[Any], needed: int) -> LockUnavailable:
         reason = (
             f"The quorum {self.alias.name!r} needs {needed} of its {len(self._members)} members "
             f"to agree. {poll.problems()}"
-        ).strip()
-        self._last_failure = now(), reason
-        return LockUnavailable(reason)
+        )
+        return self._server.breaker.trip(LockUnavailable(reason.strip()))
+
+
+@atexit.register
+def _finish_releases() -> None:
+    """A release returns before the slowest member has it."""
+    while any(member.backlog and not member.stuck for member in list(_members())):
+        time.sleep(0.005)

@@ -4,34 +4,27 @@ Fields carry their own expiry, so the locks can be listed without SCAN, spread o
 and cannot be evicted by the volatile-* policies.
 """
 
-import functools
-from contextlib import suppress
+import random
+from contextlib import closing, suppress
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 from zlib import crc32
 
-from hiredis import ReplyError
-
-from django_dlock.backends.base import Alias, Backend, Server, grouped
-from django_dlock.backends.inbox import Listener, Subscription, inbox
-from django_dlock.backends.redis.cluster import Cluster
+from django_dlock.backends.base import Alias, Backend, grouped
+from django_dlock.backends.redis.cluster import Cluster, How
 from django_dlock.backends.redis.config import Config
-from django_dlock.backends.redis.primary import CONNECTIONS, Call, Primary, Shortfall
-from django_dlock.backends.rules import (
-    NO_INBOX,
-    Answer,
-    Bid,
-    Record,
-    Refusal,
-    micros,
-    parse_entries,
-)
+from django_dlock.backends.redis.connection import EVALSHA, Command
+from django_dlock.backends.redis.primary import Primary, Shortfall
+from django_dlock.backends.rules import SECOND, Answer, Bid, Record, Refusal, micros, parse_entries
+from django_dlock.backends.server import Server
+from django_dlock.backends.waiters import Listener, Subscription
 from django_dlock.errors import LockUnavailable
-from django_dlock.runtime.flows import Flow
 
 SHARDS = 32
 #: Renewals per script call, which blocks the server for about a millisecond.
 BATCH = 200
 SWEEP_ROUNDS = 200
+IDLE_TIMEOUT = 60.0
 #: With Redis's default settings, Sentinels give a primary up after 30 s and a Cluster after 15 s.
 FAILOVER = 60.0
 
@@ -55,80 +48,45 @@ class RedisBackend(Backend):
         self._cluster = Cluster(config) if alias.options.get("cluster") else None
         if config.sentinel or self._cluster:
             self.outage = FAILOVER
-        self._evaluate = (self._cluster or self._primary).evaluate
-        self._place = functools.lru_cache(256)(self._find_place)
+        self._place = lru_cache(maxsize=256)(self._find_place)
         self._listener = Listener(self._subscribe)
-        # One item for each waiter that may block a connection of its own. A Cluster has none,
-        # since a script could not reach the waiter's list while its slot migrates.
-        self._seats = [] if self._cluster else [None] * (CONNECTIONS // 2)
 
-    def acquire(self, bid: Bid, block_for: float | None = None) -> Flow[Answer]:
-        key, name = self._place(bid.name)
-        if self._cluster:
-            bid.inbox = inbox().address
-        terms = _terms(bid.shared, bid.limit, bid.ttl, bid.inbox, bid.holder)
-        call: Call = key, b"acquire", name, bid.token, terms
-        if bid.since or not bid.queue:
-            call += bid.since, int(bid.queue)
+    def acquire(self, bid: Bid) -> Answer:
+        key, field = self._place(bid.name)
+        terms = _terms(bid.shared, bid.limit, bid.ttl, self.waiters.inbox, bid.holder)
+        place = b"%d %d" % (bid.since, bid.queue_for * SECOND)
+        self._locate(key).refuse_eviction()
         try:
-            if block_for is None:
-                [reply] = yield from self._evaluate([call], True)
-            else:
-                block = key + b":" + bid.token.encode(), block_for
-                reply = (yield from self._primary.evaluate([call], True, block))[-1]
+            reply = self._one(Primary.write, key, b"acquire", field, bid.token, terms, place)
         except Shortfall as shortfall:
             # Not for a waiter, who bids again: a release that came late would undo that grant.
             with suppress(LockUnavailable):
                 if not bid.since:
-                    yield from self._evaluate([(key, b"release", name, bid.token)], False)
+                    self._one(Primary.send, key, b"release", field, bid.token, 0)
             raise LockUnavailable(str(shortfall)) from None
         if type(reply) is int:
-            bid.notes = reply
             return reply
-        since, expires_in, ahead, holder = _checked(reply)
+        since, expires_in, ahead, holder = reply
         return Refusal(since, expires_in, ahead, holder.decode())
 
-    def wait(self, bid: Bid, refusal: Refusal, timeout: float) -> Flow[Answer]:
-        if bid.inbox != NO_INBOX:
-            return (yield from super().wait(bid, refusal, timeout))
-        try:
-            self._seats.pop()
-        except IndexError:
-            bid.inbox = inbox().address
-            return (yield from self.acquire(bid))
-        try:
-            # The bid follows BLPOP in the same write, so a hand-off costs no round trip.
-            return (yield from self.acquire(bid, timeout))
-        finally:
-            self._seats.append(None)
-
-    def server(self, name: str) -> Server:
-        return self._cluster.server(self._place(name)[0]) if self._cluster else self._primary.server
-
-    def rings(self) -> bool:
-        return self._listener.listening()
-
-    def release(self, bid: Bid) -> Flow[bool]:
-        key, name = self._place(bid.name)
-        # The script sees to its own fences. Only a higher one, a quorum's, has to be passed on.
-        call: Call = key, b"release", name, bid.token
-        if bid.fence != bid.notes:
-            call += (bid.fence,)
-        primary = (yield from self._cluster.locate(key)) if self._cluster else self._primary
-        resends = primary.pool.resends
+    def release(self, bid: Bid) -> bool:
+        key, field = self._place(bid.name)
+        if not self._config.sentinel:
+            return bool(self._one(Primary.send, key, b"release", field, bid.token, bid.fence))
         # A deposed primary takes writes for a while, and only WAIT shows that they go nowhere.
-        [reply] = yield from self._evaluate([call], self._config.sentinel is not None)
-        return reply == 1 or bool(_checked(reply)) or primary.pool.resends != resends
+        heard: list[Any] = []
+        self._one(partial(Primary.write, heard=heard), key, b"release", field, bid.token, bid.fence)
+        return 1 in heard
 
-    def renew(self, bids: list[Bid]) -> Flow[list[bool | None]]:
+    def renew(self, bids: list[Bid]) -> list[bool | None]:
         calls, batches = [], []
         for key, group in grouped(bids, lambda bid: self._place(bid.name)[0]).items():
             for start in range(0, len(group), BATCH):
                 batch = group[start : start + BATCH]
-                triples = [(_encode(bid.name), bid.token, micros(bid.ttl)) for bid in batch]
+                triples = [(self._place(bid.name)[1], bid.token, micros(bid.ttl)) for bid in batch]
                 calls.append((key, b"renew", *(part for triple in triples for part in triple)))
                 batches.append(batch)
-        replies = yield from self._scatter(calls, True)
+        replies = self._many(Primary.write, calls)
         if not any(isinstance(reply, bytes) for reply in replies):
             _checked(replies[0])
         renewed = {
@@ -139,23 +97,19 @@ class RedisBackend(Backend):
         }
         return [renewed.get(bid) for bid in bids]
 
-    def transfer(self, bid: Bid, heir: Bid) -> Flow[bool]:
-        key, name = self._place(bid.name)
-        ttl = micros(heir.ttl)
-        call = key, b"transfer", name, bid.token, heir.token, ttl, heir.holder, bid.fence
-        [reply] = yield from self._scatter([call], True)
-        return bool(_checked(reply))
+    def transfer(self, bid: Bid, successor: Bid) -> bool:
+        key, field = self._place(bid.name)
+        to = successor.token, micros(successor.ttl), successor.holder
+        return bool(self._one(Primary.write, key, b"transfer", field, bid.token, bid.fence, *to))
 
-    def revoke(self, bid: Bid) -> Flow[bool]:
-        key, name = self._place(bid.name)
-        [reply] = yield from self._scatter([(key, b"revoke", name, bid.token)], True)
-        return bool(_checked(reply))
+    def revoke(self, bid: Bid) -> bool:
+        key, field = self._place(bid.name)
+        return bool(self._one(Primary.write, key, b"revoke", field, bid.token))
 
-    def read(self, name: str | None = None) -> Flow[dict[str, Record]]:
+    def read(self, name: str | None = None) -> dict[str, Record]:
         places = [(key,) for key in self._keys] if name is None else [self._place(name)]
-        calls: list[Call] = [(key, b"read", *field) for key, *field in places]
         records = {}
-        for reply in (yield from self._scatter(calls, False)):
+        for reply in self._many(Primary.send, [(key, b"read", *field) for key, *field in places]):
             moment, fields = _checked(reply)
             for field, value in zip(fields[::2], fields[1::2], strict=True):
                 header, _, lines = value.decode().partition("\n")
@@ -164,22 +118,30 @@ class RedisBackend(Backend):
                 records[field.decode(errors="surrogatepass")] = record
         return records
 
-    def sweep(self) -> Flow[None]:
+    def sweep(self) -> None:
         keys = self._keys
         for _ in range(SWEEP_ROUNDS):
-            replies = yield from self._scatter([(key, b"sweep") for key in keys], False)
+            replies = self._many(Primary.send, [(key, b"sweep") for key in keys])
             keys = [key for key, reply in zip(keys, replies, strict=True) if _checked(reply)]
             if not keys:
                 return
 
-    def check(self) -> Flow[None]:
-        yield from self.read()
-        for primary in self._primaries():
-            (yield from primary.survey()).refuse_eviction()
+    def server(self, name: str) -> Server:
+        routes = self._cluster.routes if self._cluster else {}
+        return routes.get(self._place(name)[0], self._primary)
 
-    def tend(self) -> None:
+    def wakes_waiters(self) -> bool:
+        return self._listener.listening()
+
+    def check(self) -> None:
+        self.read()
         for primary in self._primaries():
-            primary.pool.close_idle()
+            primary.inspect()
+            primary.refuse_eviction()
+
+    def tend(self, holding: bool) -> None:
+        for primary in self._primaries():
+            primary.pool.close_idle(IDLE_TIMEOUT, keep_one=holding)
 
     def close(self) -> None:
         self._listener.close()
@@ -187,54 +149,58 @@ class RedisBackend(Backend):
             primary.pool.close()
 
     def _find_place(self, name: str) -> tuple[bytes, bytes]:
-        field = _encode(name)
+        """The hash that keeps a name, and its field there."""
+        field = name.encode("utf-8", "surrogatepass")
         return self._keys[crc32(field) % SHARDS], field
+
+    def _locate(self, key: bytes) -> Primary:
+        return self._cluster.locate(key) if self._cluster else self._primary
 
     def _primaries(self) -> list[Primary]:
         return list(self._cluster.primaries.values()) if self._cluster else [self._primary]
 
-    def _scatter(self, calls: list[Call], acknowledged: bool) -> Flow[list[Any]]:
+    def _one(self, how: How, *call: Any) -> Any:
+        """Run the script with a key and its arguments."""
+        cluster, calls = self._cluster, [EVALSHA + call]
+        [reply] = cluster.evaluate(how, calls) if cluster else how(self._primary, calls)
+        return reply if type(reply) is int else _checked(reply)
+
+    def _many(self, how: How, calls: list[Command]) -> list[Any]:
         """One round trip for each primary. One that is down fails only its own calls."""
-        places: dict[Primary, list[int]] = {}
-        for index, call in enumerate(calls):
-            primary = (yield from self._cluster.locate(call[0])) if self._cluster else self._primary
-            places.setdefault(primary, []).append(index)
-        replies: dict[int, Any] = {}
-        for indexes in places.values():
+        replies: dict[Command, Any] = {}
+        for primary, group in grouped(calls, lambda call: self._locate(call[0])).items():
+            cluster, commands = self._cluster, [EVALSHA + call for call in group]
             try:
-                results = yield from self._evaluate([calls[i] for i in indexes], acknowledged)
+                results = cluster.evaluate(how, commands) if cluster else how(primary, commands)
             except LockUnavailable as error:
-                results = [LockUnavailable(str(error))] * len(indexes)
-            replies.update(zip(indexes, results, strict=True))
-        return [replies[index] for index in range(len(calls))]
+                results = [LockUnavailable(str(error))] * len(group)
+            replies.update(zip(group, results, strict=True))
+        return [replies[call] for call in calls]
 
-    def _subscribe(self, address: str) -> Subscription:
-        overrides = self._cluster.any_address() if self._cluster else {}
-        connection: Any = self._config.connection(**overrides, decode_responses=True)
-        try:
-            connection.connect()
-            connection.send_command("SUBSCRIBE", self._config.prefix + address)
-            connection.read_response()
-            yield ()
-            while True:
-                yield [connection.read_response()[2]] if connection.can_read(0.5) else ()
-        finally:
-            connection.disconnect()
+    def _subscribe(self) -> Subscription:
+        primary = self._locate(random.choice(self._keys))  # In a Cluster, any node hears it all.
+        with closing(primary.connect()) as connection:
+            _checked(
+                connection.send([("SUBSCRIBE", self._config.prefix + self.waiters.inbox)])[1][0]
+            )
+            while connection.run is primary.current:
+                yield
+                if not connection.raw.can_read(1):
+                    connection.raw.send_command("PING")  # Silence may be a dead connection.
+                kind, *_, token = connection.raw.read_response()
+                if kind == b"message":
+                    self.waiters.wake(token.decode())
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _terms(shared: bool, limit: int, ttl: float, inbox: str, holder: str) -> bytes:
     """The end of an entry's line."""
     return f"{shared:d} {limit} {micros(ttl)} {inbox} {holder}".encode()
 
 
-def _encode(name: str) -> bytes:
-    return name.encode("utf-8", "surrogatepass")
-
-
 def _checked(reply: Any) -> Any:
-    if isinstance(reply, ReplyError):
-        raise LockUnavailable(f"Redis answered: {reply}")
+    if not isinstance(reply, Exception):
+        return reply
     if isinstance(reply, LockUnavailable):
         raise reply
-    return reply
+    raise LockUnavailable(f"Redis answered: {type(reply).__name__}: {reply}")

@@ -1,29 +1,29 @@
 """Finding the primary for a key in a Redis Cluster."""
 
 import math
-import random
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from hiredis import ReplyError
 from redis import RedisCluster, RedisError
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException
+from redis.exceptions import AskError, ClusterDownError, MovedError, RedisClusterException
 from redis.retry import Retry
 
-from django_dlock.backends.base import Server
 from django_dlock.backends.redis.config import Config
-from django_dlock.backends.redis.primary import Call, Primary
+from django_dlock.backends.redis.connection import EVALSHA, Command
+from django_dlock.backends.redis.primary import Primary
 from django_dlock.errors import LockUnavailable
-from django_dlock.runtime.flows import Blocking, Flow
-from django_dlock.runtime.process import Workers, now
+from django_dlock.runtime.process import now
 
 REDIRECTS = 5
 #: The map is not fetched again sooner than this, however many calls fail.
 MAP_INTERVAL = 0.2
 #: Any node has the map, so one that is slow to answer is passed over.
 MAP_TIMEOUT = 1.0
-UNMAPPED = Server()
+
+#: `Primary.send` or `Primary.write`.
+How = Callable[[Primary, list[Command]], list[Any]]
 
 
 class Cluster:
@@ -36,58 +36,43 @@ class Cluster:
         self._config = config
         self._client: Any = None
         self._mutex = threading.Lock()
-        self._executor = Workers(1, "dlock-map")
         self._mapped = (-math.inf, "")
-        self._routes: dict[bytes, Primary] = {}
+        self.routes: dict[bytes, Primary] = {}
         self.primaries: dict[tuple[str, int], Primary] = {}
 
-    def server(self, key: bytes) -> Server:
-        primary = self._routes.get(key)
-        return primary.server if primary else UNMAPPED
+    def locate(self, key: bytes) -> Primary:
+        return self.routes.get(key) or self._look_up(key)
 
-    def locate(self, key: bytes) -> Flow[Primary]:
-        return self._routes.get(key) or (yield Blocking(self._executor, self._look_up, key))
-
-    def any_address(self) -> dict[str, Any]:
-        """Where to subscribe: a message reaches every node."""
-        return random.choice(list(self._routes.values())).place
-
-    def evaluate(self, calls: list[Call], acknowledged: bool) -> Flow[list[Any]]:
+    def evaluate(self, how: How, calls: list[Command]) -> list[Any]:
         """Run calls that were located on one primary, following each wherever it has moved."""
-        primary, results = yield from self._on_shard(calls, acknowledged)
-        for index, reply in enumerate(results):
-            if type(reply) is ReplyError:
-                results[index] = yield from self._follow(primary, calls[index], reply, acknowledged)
-        return results
+        primary, replies = self._on_shard(how, calls)
+        return [self._follow(how, primary, *each) for each in zip(calls, replies, strict=True)]
 
-    def _on_shard(self, calls: list[Call], acknowledged: bool) -> Flow[tuple[Primary, list[Any]]]:
-        key = calls[0][0]
-        primary = yield from self.locate(key)
+    def _on_shard(self, how: How, calls: list[Command]) -> tuple[Primary, list[Any]]:
+        key = calls[0][len(EVALSHA)]
+        primary = self.locate(key)
         try:
-            results = yield from primary.evaluate(calls, acknowledged)
-            if type(results[0]) is ReplyError and str(results[0]).startswith("CLUSTERDOWN"):
-                raise self._config.alias.unavailable(results[0])
+            replies = how(primary, calls)
+            if isinstance(replies[0], ClusterDownError):
+                raise self._config.alias.unavailable(replies[0])
         except LockUnavailable:
             # The shard may have failed over since the map was made.
-            successor = yield Blocking(self._executor, self._look_up, key, True)
+            successor = self._look_up(key, afresh=True)
             if successor is primary:
                 raise
-            primary.pool.resends += 1
-            return successor, (yield from successor.evaluate(calls, acknowledged))
-        return primary, results
+            return successor, how(successor, calls)
+        return primary, replies
 
-    def _follow(self, primary: Primary, call: Call, reply: Any, acknowledged: bool) -> Flow[Any]:
+    def _follow(self, how: How, primary: Primary, call: Command, reply: Any) -> Any:
         for _ in range(REDIRECTS):
-            if type(reply) is not ReplyError or not str(reply).startswith(("MOVED", "ASK")):
+            if not isinstance(reply, AskError):
                 break
-            kind, _slot, address = str(reply).split()
-            host, _colon, port = address.rpartition(":")
-            primary = self._primary(host or primary.place["host"], int(port))
-            if kind == "MOVED":
-                self._reroute({call[0]: primary})
-                primary, [reply] = yield from self._on_shard([call], acknowledged)
+            primary = self._primary(reply.host or primary.place["host"], reply.port)
+            if isinstance(reply, MovedError):
+                self._reroute({call[len(EVALSHA)]: primary})
+                primary, [reply] = self._on_shard(how, [call])
             else:
-                *_asked, reply = yield from primary.evaluate([call], acknowledged, asking=True)
+                _, reply = how(primary, [("ASKING",), call])
         return reply
 
     def _primary(self, host: str, port: int) -> Primary:
@@ -96,9 +81,9 @@ class Cluster:
         )
 
     def _reroute(self, routes: dict[bytes, Primary]) -> None:
-        before = set(self._routes.copy().values())
-        self._routes.update(routes)
-        for primary in before.difference(self._routes.copy().values()):
+        before = set(self.routes.copy().values())
+        self.routes.update(routes)
+        for primary in before.difference(self.routes.copy().values()):
             self.primaries.pop((primary.place["host"], primary.place["port"]), None)
             primary.pool.close()
 
@@ -108,12 +93,12 @@ class Cluster:
             if now() > when + MAP_INTERVAL and (afresh or not self._listed(key)):
                 problem = self._fetch_map()
                 self._mapped = now(), problem
-                self._reroute(self._listed(*self._routes.copy()))
-            if key not in self._routes:
+                self._reroute(self._listed(*self.routes.copy()))
+            if key not in self.routes:
                 self._reroute(self._listed(key))
-        if key not in self._routes:
+        if key not in self.routes:
             raise self._config.alias.unavailable(problem or "no shard serves one of its slots")
-        return self._routes[key]
+        return self.routes[key]
 
     def _listed(self, *keys: bytes) -> dict[bytes, Primary]:
         """Where the map has the keys, if it has them."""

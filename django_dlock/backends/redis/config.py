@@ -13,7 +13,8 @@ from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection, parse_url
 from redis.retry import Retry
 
-from django_dlock.backends.base import TIMEOUT, Alias, canonical_host
+from django_dlock.backends.base import Alias, canonical_host
+from django_dlock.backends.server import TIMEOUT
 
 SENTINEL_TIMEOUT = 0.5
 SEPARATE_DATABASE = (
@@ -41,6 +42,8 @@ class Config:
             example = "redis://localhost:6379/1"
             raise alias.refuse(f"bad Redis URL ({error}). Write one like {example!r}.") from None
         self.sentinel: Any = getattr(self.pool, "sentinel_manager", None)
+        #: Whether the server has to be asked about its replicas and its eviction policy.
+        self.needs_info = bool(self.replicas is None or self.checks_storage or self.sentinel)
         host, port, database = _address(self.url)
         sentinels = cache.get("OPTIONS", {}).get("SENTINELS", ())
         self.server = host, port, frozenset(map(tuple, sentinels))
@@ -119,7 +122,7 @@ def _private_pool(url: str, options: Mapping[str, Any]) -> ConnectionPool:
     for name in list(kwargs):
         if name.startswith(("retry", "maint_", "orig_", "health_check")):
             del kwargs[name]
-    kwargs["protocol"] = 2
+    kwargs.update(protocol=2, decode_responses=False)
     for name in quick:
         kwargs[name] = kwargs.get(name) or TIMEOUT
     return pool

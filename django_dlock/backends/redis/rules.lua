@@ -4,61 +4,28 @@
 -- Only the front of a queue is parsed, so a long queue costs little more than a short one.
 local key, op, name, token = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
 local call, find, match, format, sub = redis.call, string.find, string.match, string.format, string.sub
-local PATIENCE = 2500000
-local record = name and call('HGET', key, name)
-
--- Shortcuts for an exclusive lock, which answer as the rules below would at a third of the cost.
-
-if op == 'release' and record and not ARGV[4] then
-  -- A lone holder's fence that equals the time of its grant is behind the clock, and can go.
-  local _, at, _, owner = find(record, '^1 (%d+)\n(%x+) H %d+ %1 ')
-  if owner == token and find(record, '\n', at, true) == #record then return call('HDEL', key, name) end
-end
-
 local time = call('TIME')
 local now = time[1] * 1000000 + time[2]
+local record = name and call('HGET', key, name)
 
-local function offer(waiter, inbox)
-  if inbox == '-' then
-    local list = key .. ':' .. waiter
-    call('RPUSH', list, '')
-    call('PEXPIRE', list, '2500')
-  else
-    redis.pcall('PUBLISH', match(key, '^(.*:)') .. inbox, waiter)
-  end
-end
+-- The short path: taking a free name, and leaving it free. `terms` is an entry's last five fields.
 
-if op == 'acquire' or op == 'release' then
-  local _, at, highest, first, state, expires, inbox =
-    find(record or '', '^1 (%d+)\n(%x+) (%a) (%d+) %d+ %d+ 0 1 %d+ (%S+) ')
-  local alive = at and expires + 0 > now
-  local stop = alive and find(record, '\n', at, true)
-  if op == 'release' then
-    if alive and first == token and state == 'H' and not ARGV[4] then  -- Hand it to the next.
-      local _, _, waiter, after, patience, its_inbox =
-        find(record, '^\n(%x+) W() (%d+) %d+ %d+ 0 1 %d+ (%S+) ', stop)
-      if waiter and patience + 0 > now then
-        call('HDEL', key, '')  -- See save().
-        call('HSET', key, name, '1 ' .. highest .. '\n' .. waiter .. ' O' .. sub(record, after))
-        offer(waiter, its_inbox)
-        return 1
-      end
-    end
-  elseif not record or (alive and first == token and state == 'O' and highest + 0 < now
-      and sub(ARGV[4], 1, 4) == '0 1 ') then  -- Take a free name, or accept an offer.
-    local stamp, terms = format('%d', now), ARGV[4]
-    if inbox == '-' then call('DEL', key .. ':' .. token) end
-    call('HSET', key, name, '1 ' .. stamp .. '\n' .. token
-      .. format(' H %d ', now + match(terms, '^%d %d+ (%d+)')) .. stamp .. ' ' .. stamp .. ' ' .. terms
-      .. (record and sub(record, stop) or '\n'))
-    return now
-  elseif alive and state ~= 'W' and not ARGV[5] and not find(record, '\n' .. token, 1, true) then
-    call('HSET', key, name, record .. token .. format(' W %d %d 0 ', now + PATIENCE, now) .. ARGV[4] .. '\n')
-    return {now, expires - now, 1, sub(record, at + 1, stop - 1)}  -- Joined the end of the queue.
+if op == 'acquire' and not record then
+  local stamp, terms = format('%d', now), ARGV[4]
+  call('HSET', key, name, '1 ' .. stamp .. '\n' .. token
+    .. format(' H %d ', now + match(terms, '^%d %d+ (%d+)')) .. stamp .. ' ' .. stamp .. ' ' .. terms .. '\n')
+  return now
+elseif op == 'release' and record then
+  local _, at, highest, first, expires = find(record, '^1 (%d+)\n(%x+) H (%d+)')
+  if first == token and find(record, '\n', at, true) == #record
+      and highest + 0 <= now and ARGV[4] + 0 <= now and expires + 0 > now then
+    return call('HDEL', key, name)
   end
 end
 
 -- The rules.
+
+local MOST_AHEAD = 50
 
 -- The record's parts. `front` is the entries that have been parsed; the others start at `rest`.
 local fence, front, rest
@@ -129,23 +96,29 @@ local function save()
     if op ~= 'acquire' then call('HDEL', key, '') end
     call('HSET', key, name, table.concat(lines) .. sub(record, rest))
   end
-  for _, e in ipairs(offers) do offer(e.token, e.inbox) end
+  for _, e in ipairs(offers) do
+    redis.pcall('PUBLISH', match(key, '^(.*:)') .. e.inbox, e.token)  -- A waiter also polls.
+  end
 end
 
 local function holds(e)
   return e and (e.state == 'H' or e.state == 'R')
 end
 
--- Takes back an offer that BLPOP has not collected.
-local function silence(e)
-  if e and e.state == 'O' and e.inbox == '-' then call('DEL', key .. ':' .. e.token) end
+-- How many live entries stand between the admitted ones and a position.
+local function count_ahead(position)
+  local count, at = 0, rest
+  while at < position and count < MOST_AHEAD do
+    if match(record, '^%x+ %a (%d+)', at) + 0 > now then count = count + 1 end
+    at = find(record, '\n', at, true) + 1
+  end
+  return count
 end
 
 open()
 if op == 'acquire' then
-  local terms, since, queue = ARGV[4], ARGV[5] or '0', ARGV[6] ~= '0'
+  local terms, since, queue_for = ARGV[4], match(ARGV[5], '(%d+) (%d+)')
   local mine, at = cut(token)
-  silence(mine)
   if not holds(mine) then
     if not mine or (since ~= '0' and since ~= mine.since) then
       at = #record + 1
@@ -159,8 +132,8 @@ if op == 'acquire' then
       end
     end
     since = since ~= '0' and since or mine and mine.since or format('%d', now)
-    mine = {token = token, state = 'W', expires = format('%d', now + PATIENCE), since = since,
-            fence = '0', terms = terms}
+    mine = {token = token, state = 'W', expires = format('%d', now + math.max(queue_for + 0, 1)),
+            since = since, fence = '0', terms = terms}
   end
   local without, start = record, rest
   put(mine, at)
@@ -178,8 +151,9 @@ if op == 'acquire' then
     end
     first_expiry = math.min(first_expiry, e.expires + 0)
   end
-  local refusal = {mine.since + 0, first_expiry - now, #front, match(front[1].terms, '^%d %d+ %d+ %S+ (.*)')}
-  if not queue and not holds(mine) then
+  local holder = match(front[1].terms, '^%d %d+ %d+ %S+ (.*)')
+  local refusal = {mine.since + 0, first_expiry - now, count_ahead(at), holder}
+  if queue_for == '0' and not holds(mine) then
     record, front, rest = without, {}, start
     admit()
   end
@@ -188,8 +162,7 @@ if op == 'acquire' then
 
 elseif op == 'release' then
   local mine = cut(token)
-  if mine then fence = math.max(fence, tonumber(ARGV[4] or 0)) end
-  silence(mine)
+  if mine then fence = math.max(fence, ARGV[4] + 0) end
   if find(record, ' W ', 1, true) then admit() end  -- A crowd of readers need not be parsed.
   save()
   return holds(mine) and 1 or 0
@@ -213,11 +186,11 @@ elseif op == 'renew' then  -- name, token, ttl; name, token, ttl; ...
   return table.concat(renewed)
 
 elseif op == 'transfer' then
-  local heir, ttl, holder, floor = ARGV[4], ARGV[5], ARGV[6], ARGV[7]
+  local floor, successor, ttl, holder = ARGV[4], ARGV[5], ARGV[6], ARGV[7]
   local mine, at = cut(token)
-  if not mine then mine, at = cut(heir) end
+  if not mine then mine, at = cut(successor) end
   if not (mine and mine.state == 'H') then return 0 end
-  mine.token, mine.expires, fence = heir, format('%d', now + ttl), math.max(fence, floor + 0)
+  mine.token, mine.expires, fence = successor, format('%d', now + ttl), math.max(fence, floor + 0)
   mine.terms = mine.shared .. ' ' .. mine.limit .. ' ' .. ttl .. ' - ' .. holder
   put(mine, at)
   save()

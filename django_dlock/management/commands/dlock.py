@@ -11,14 +11,15 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser, no_translations
 
 from django_dlock import display
-from django_dlock.adapters.call import command_error
+from django_dlock.core.acquire import acquire
+from django_dlock.core.holder import describe
+from django_dlock.core.keys import literal_names
+from django_dlock.core.lease import Lease
+from django_dlock.core.listing import LockInfo, force_release, list_locks, revoke
+from django_dlock.core.options import DEFAULT, check_options
 from django_dlock.errors import LockError, LockLost
+from django_dlock.integrations.call import command_error
 from django_dlock.management.supervisor import supervise
-from django_dlock.policy.acquire import take
-from django_dlock.policy.holder import describe
-from django_dlock.policy.inspection import LockInfo, force_release, revoke, survey
-from django_dlock.policy.keys import literal_names
-from django_dlock.policy.terms import DEFAULT, check_terms
 from django_dlock.runtime.flows import run
 
 #: Exit statuses, from sysexits.h where it has one.
@@ -77,7 +78,7 @@ class Command(BaseCommand):
         ):
             running.add_argument(flag, type=float, default=default, metavar="SECONDS", help=summary)
         running.add_argument("--limit", type=int, default=1, help="How many may hold at once.")
-        running.add_argument("--shared", action="store_true", help="Hold as a reader.")
+        running.add_argument("--shared", action="store_true", help="Grant as a reader.")
 
     @no_translations
     def handle(self, *args: Any, action: str, **options: Any) -> None:
@@ -93,7 +94,7 @@ class Command(BaseCommand):
             raise SystemExit(EXIT_INTERRUPTED) from None
 
     def _list(self, using: str | None, **options: Any) -> None:
-        locks, failures, _aliases = survey(using)
+        locks, failures, _aliases = list_locks(using)
         if options["json"]:
             self.stdout.write(json.dumps([_as_json(info) for info in locks], indent=2))
         elif locks:
@@ -117,7 +118,7 @@ class Command(BaseCommand):
         fence: int | None,
         **_: Any,
     ) -> None:
-        locks, failures, _aliases = survey(using, name)
+        locks, failures, _aliases = list_locks(using, name)
         locks = [info for info in locks if fence in (None, info.fence)]
         if len(aliases := sorted({info.using for info in locks})) > 1:
             raise CommandError(f"{name!r} is held on {aliases}. Choose one with --using.")
@@ -137,12 +138,15 @@ class Command(BaseCommand):
         given = {k: options[k] for k in ("wait", "ttl", "max_hold", "min_hold", "limit", "shared")}
         fixed = {"atomic": False, "on_busy": None, "on_lost": "raise", "methods": None}
         try:
-            terms, names = check_terms(using or "default", **given, **fixed), literal_names(name)
+            checked, names = (
+                check_options(using or "default", **given, **fixed),
+                literal_names(name),
+            )
         except ValueError as error:
             raise CommandError(error, returncode=EXIT_USAGE) from error
         # Only the program is shown to operators, since its arguments may be secrets.
         holder = describe("command", "dlock run", command[0])
-        with run(take(terms, names, holder)) as lease:
+        with run(acquire(Lease(), checked, names, holder)) as lease:
             status = supervise(command, lease)
         if status:
             raise SystemExit(status)

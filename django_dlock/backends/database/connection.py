@@ -1,0 +1,80 @@
+"""One private autocommit connection, made by the driver itself.
+
+Django only supplies the parameters. So an ENGINE's pool never sees the connection, and no receiver
+of `connection_created` runs for it.
+"""
+
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+from django.db.utils import load_backend
+
+from django_dlock.errors import LockUnavailable
+
+ATTEMPTS = 20
+
+
+class Result(NamedTuple):
+    rows: list[Any]
+    #: How many rows the statement found to change.
+    count: int  # type: ignore[assignment]
+
+
+def driver_and_parameters(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    wrapper = load_backend(settings["ENGINE"]).DatabaseWrapper(settings)
+    return wrapper.Database, wrapper.get_connection_params()
+
+
+class Connection:
+    statements: ClassVar[dict[str, str]]
+    #: How the driver writes a named parameter.
+    placeholder = "%({})s"
+
+    def __init__(self, driver_connection: Any) -> None:
+        self.raw = driver_connection
+        self.cursor = driver_connection.cursor()
+
+    # What differs between vendors.
+
+    @staticmethod
+    def is_conflict(error: Exception) -> bool:
+        """Whether the server undid the statement only because of another one."""
+        return False
+
+    @staticmethod
+    def is_missing_table(error: Exception) -> bool:
+        return False
+
+    def insert_lock(self, values: dict[str, Any]) -> int:
+        """Run "insert_lock", and return a fence that was drawn while no other grant could come."""
+        raise NotImplementedError
+
+    def wake_first_waiter(self, keys: dict[str, Any]) -> None:
+        """Tell a name's first waiter to ask again, if the server can."""
+
+    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
+        """Without `flush` a crash may undo the statement. That leaves an entry to expire."""
+        self.cursor.execute(sql, values)
+        rows = self.cursor.fetchall() if self.cursor.description else []
+        return Result(rows, self.cursor.rowcount)
+
+    # What does not.
+
+    def execute(self, statement: str, values: dict[str, Any], flush: bool = True) -> Result:
+        sql = self.statements[statement]
+        for name in [name for name, value in values.items() if type(value) is list]:
+            items = {f"{name}{number}": item for number, item in enumerate(values[name])}
+            listed = ", ".join(map(self.placeholder.format, items))
+            sql = sql.replace(self.placeholder.format(name), f"({listed})")
+            values = {key: value for key, value in values.items() if key != name} | items
+        for _ in range(ATTEMPTS):
+            try:
+                return self.run(sql, values, flush)
+            except Exception as error:
+                if not self.is_conflict(error):
+                    raise
+        raise LockUnavailable("The database keeps undoing the lock's statement.")
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self.raw.close()

@@ -1,0 +1,90 @@
+"""The statements that all vendors share. Each commits by itself."""
+
+import hashlib
+
+LOCKS, ENTRIES = "django_dlock_lock", "django_dlock_entry"
+LOCK_COLUMNS = "version, owner, fence, expires, entries"
+ENTRY_COLUMNS = "token, state, expires, since, fence, shared, places, ttl, inbox, holder"
+
+#: Readers without a limit that hold the name, other than the caller. They can be many.
+CROWD = "state = 'H' AND places = 0 AND expires > {now} AND token <> %(token)s"
+#: A lock's row beside each of its entries, and how many entries that one stands for.
+SELECT = (
+    "SELECT l.name, {now}, l.version, l.owner, l.fence, l.expires, l.entries, e.token, e.state, "
+    "e.expires, e.since, e.fence, e.shared, e.places, e.ttl, e.inbox, e.holder, "
+)
+ONE_NAME = "FROM (SELECT 1 AS one) o LEFT JOIN {locks} l ON l.digest = %(digest)s LEFT JOIN "
+
+NOBODY_AHEAD = (
+    "NOT EXISTS (SELECT 1 FROM {entries} WHERE digest = %(digest)s AND state = 'W' "
+    "AND since < %(since)s AND expires > {now} AND token <> %(token)s)"
+)
+LOCK_UNCHANGED = (
+    "digest = %(digest)s AND owner = %(old_owner)s AND fence = %(old_fence)s "
+    "AND expires = %(old_expires)s AND entries = %(old_entries)s"
+)
+ENTRY_UNCHANGED = "token = %(old_token)s AND state = %(old_state)s AND expires = %(old_expires)s"
+
+
+def _assignments(columns: str) -> str:
+    return ", ".join(f"{column} = %({column})s" for column in columns.split(", "))
+
+
+STATEMENTS = {
+    # The short path, for a free name. Each vendor adds "insert_lock".
+    "release_alone": "DELETE FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s "
+    "AND version = 1 AND expires > {now} AND fence <= {now} AND %(fence)s <= {now}",
+    # Reading.
+    "read_all": SELECT + "1 FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest",
+    "read_one": SELECT + "1 " + ONE_NAME + "{entries} e ON e.digest = %(digest)s",
+    "read_summary": SELECT + "e.many " + ONE_NAME + "("
+    "SELECT '' AS token, 'H' AS state, min(expires) AS expires, 0 AS since, 0 AS fence, "
+    "1 AS shared, 0 AS places, 0 AS ttl, '' AS inbox, min(holder) AS holder, count(*) AS many "
+    f"FROM {{entries}} WHERE digest = %(digest)s AND {CROWD} UNION ALL "
+    f"SELECT {ENTRY_COLUMNS}, 1 FROM {{entries}} WHERE digest = %(digest)s AND NOT ({CROWD})"
+    ") e ON e.many > 0",
+    # Writing, on condition that what was read still stands.
+    "update_lock": f"UPDATE {{locks}} SET {_assignments(LOCK_COLUMNS)} WHERE {LOCK_UNCHANGED}",
+    "delete_lock": f"DELETE FROM {{locks}} WHERE {LOCK_UNCHANGED}",
+    "extend_shared": "UPDATE {locks} SET owner = %(owner)s, fence = {greatest}(fence, %(fence)s), "
+    "expires = {greatest}(expires, %(expires)s) "
+    "WHERE digest = %(digest)s AND version = 2 AND owner = %(old_owner)s AND fence <= %(highest)s",
+    "insert_entry": f"INSERT INTO {{entries}} (digest, {ENTRY_COLUMNS}) VALUES (%(digest)s, "
+    + ", ".join(f"%({column})s" for column in ENTRY_COLUMNS.split(", "))
+    + ")",
+    "update_entry": f"UPDATE {{entries}} SET {_assignments(ENTRY_COLUMNS)} WHERE {ENTRY_UNCHANGED}",
+    "delete_entry": f"DELETE FROM {{entries}} WHERE {ENTRY_UNCHANGED}",
+    "leave_queue": "DELETE FROM {entries} WHERE token = %(token)s",
+    # Many rows at once. A list stands for its items.
+    "owners": "SELECT owner FROM {locks} WHERE digest IN %(digests)s",
+    "renew_alone": "UPDATE {locks} SET expires = {now} + %(ttl)s WHERE expires > {now} "
+    "AND version = 1 AND digest IN %(digests)s AND owner IN %(tokens)s",
+    "renew_shared": "UPDATE {locks} SET expires = {greatest}(expires, {now} + %(ttl)s) "
+    "WHERE version = 2 AND digest IN %(digests)s",
+    "renew_entries": "UPDATE {entries} SET expires = {now} + %(ttl)s WHERE expires > {now} "
+    "AND state = 'H' AND token IN %(tokens)s",
+    "expired_locks": "SELECT digest FROM {locks} WHERE expires < {now} LIMIT %(most)s",
+    "sweep_locks": "DELETE FROM {locks} WHERE expires < {now} AND digest IN %(keys)s",
+    "expired_entries": "SELECT token FROM {entries} WHERE expires < {now} LIMIT %(most)s",
+    "sweep_entries": "DELETE FROM {entries} WHERE expires < {now} AND token IN %(keys)s",
+}
+
+
+def insert_lock(verb: str, fence: str, source: str) -> str:
+    """Take a name that has no row, unless somebody who came before `since` is waiting for it."""
+    return (
+        f"{verb} INTO {{locks}} (digest, name, {LOCK_COLUMNS}) SELECT %(key)s, %(name)s, "
+        f"%(version)s, %(owner)s, {fence}, {{now}} + %(ttl)s, %(entries)s {source} "
+        f"WHERE {NOBODY_AHEAD}"
+    )
+
+
+def in_dialect(now: str, greatest: str = "greatest", **own: str) -> dict[str, str]:
+    """The statements for a vendor, with its own added."""
+    words = {"locks": LOCKS, "entries": ENTRIES, "now": now, "greatest": greatest}
+    return {name: sql.format(**words) for name, sql in {**STATEMENTS, **own}.items()}
+
+
+def digest(name: str) -> str:
+    """What the unique constraint sees: collations would take different names for one."""
+    return hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()

@@ -1,0 +1,242 @@
+"""One name's state in this process, from the first bid until the store has let it go.
+
+    asking --ask()--> held --release()--> ended
+                       |
+                       +--> lost: a renewal was refused, or our own deadline passed
+
+Only the methods here change it. Its users, the leases and transactions that rely on it, are
+referred to weakly. Whenever none is left that is still active, the renewer releases it. That is
+what cleans up after an exception from a signal handler, wherever it lands.
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from math import inf
+from typing import Protocol
+from weakref import ref
+
+from django.core.exceptions import ImproperlyConfigured
+from django.dispatch import Signal
+
+from django_dlock.backends.base import Backend, Call
+from django_dlock.backends.rules import Bid, Refusal
+from django_dlock.core.holder import with_kind
+from django_dlock.errors import LockLost, LockUnavailable
+from django_dlock.runtime.events import Event
+from django_dlock.runtime.flows import Flow
+from django_dlock.runtime.process import new_token, now, per_process
+from django_dlock.signals import announce, lock_acquired, lock_lost, lock_released, logger
+
+#: The part of a lease that we rely on. The rest allows for a store whose clock runs faster.
+TRUSTED = 0.99
+#: How long a silent waiter keeps its place.
+PLACE = 2.5
+#: A bid that got no answer may reach the store after its release. So that is repeated this late.
+SECOND_RELEASE = 1.0
+
+
+class User(Protocol):
+    @property
+    def active(self) -> bool: ...
+
+
+class Registry:
+    """This process's grants, which the renewer goes through."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.grants: dict[str, Grant] = {}
+        #: When the renewer looks next, unless `changed` is set before.
+        self.next_look = inf
+        self.changed = Event()
+
+
+registry = per_process(Registry)
+
+
+class Grant:
+    def __init__(self, backend: Backend, bid: Bid, user: User) -> None:
+        self.backend = backend
+        self.bid = bid
+        self.name = bid.name
+        self.ttl = bid.ttl
+        #: On our own clock: when it was granted, until when we trust it, and when to renew it.
+        self.granted = self.deadline = self.due = inf
+        #: From max_hold, and from min_hold or a commit that may still be on its way.
+        self._ends_at, self._kept_until = inf, -inf
+        self.ended = self._lost = self._reported = self._expires_if_dropped = False
+        #: Whether the store may have its entry, and whether a bid went unanswered.
+        self._in_store = self._unanswered = False
+        #: What the store said to its release.
+        self._was_held = True
+        self._mutex = threading.Lock()
+        self._registry = known = registry()
+        self._users = [ref(user, known.changed.set)]
+        known.grants[bid.token] = self
+
+    # Asking.
+
+    def ask(self, stay: bool) -> Refusal | None:
+        """Send the bid. If it is refused, it stays in the store's queue or not."""
+        bid, sent, unanswered = self.bid, now(), self._unanswered
+        bid.queue_for = PLACE if stay else 0
+        self._in_store = self._unanswered = self.backend.used = True
+        answer = self.backend.acquire(bid)
+        self._unanswered = unanswered
+        if isinstance(answer, Refusal):
+            bid.since, self._in_store = answer.since, stay or unanswered
+            return answer
+        bid.fence, self.deadline = answer, sent + self.ttl * TRUSTED
+        return None
+
+    def take_over(self, predecessor: Bid) -> bool:
+        """Get it from a ticket or a marker, and not from the queue."""
+        self.deadline, self._in_store = now() + self.ttl * TRUSTED, True
+        self._in_store = self.backend.transfer(predecessor, self.bid)
+        return self._in_store
+
+    def begin(self) -> None:
+        """The store has granted it, and enough of its time is left. It is renewed from now on."""
+        self.granted, self.due = now(), self.deadline - self.ttl * (TRUSTED - 1 / 3)
+        if self.due < self._registry.next_look:
+            self._registry.changed.set()
+
+    # Holding.
+
+    @property
+    def lost(self) -> bool:
+        if not self.ended and now() > self.deadline:
+            self._lost = True  # For good, even if a late renewal succeeds.
+        return self._lost
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which it may neither use nor free."""
+        return self._registry.pid != os.getpid()
+
+    def users(self) -> list[User]:
+        return [user for each in self._users if (user := each()) and user.active]
+
+    def add_user(self, user: User) -> None:
+        self._users = [ref(each, self._registry.changed.set) for each in {*self.users(), user}]
+
+    def expire_if_dropped(self) -> None:
+        """Its holder may work on without a reference to it, so the name must not be freed early."""
+        self._expires_if_dropped = True
+
+    def limit_to(self, min_hold: float, max_hold: float) -> None:
+        moment = now()
+        self._kept_until, self._ends_at = moment + min_hold, moment + max_hold
+
+    def start_holding(self, min_hold: float, max_hold: float, asked: float) -> None:
+        """Every name of its lease is granted."""
+        if min_hold or max_hold < inf:
+            self.limit_to(min_hold, max_hold)
+        if lock_acquired.receivers:
+            self.announce(lock_acquired, waited=now() - asked)
+
+    def keep_until(self, moment: float) -> None:
+        self._kept_until = max(self._kept_until, moment)
+
+    def renewal(self, moment: float) -> Bid:
+        term = min(self.ttl, self._ends_at - moment)
+        self.bid.ttl = max(term, self._kept_until - moment, 0.001)
+        return self.bid
+
+    def renewed(self, sent: float, answer: bool | None) -> None:
+        """`sent` is from before the request, so our deadline comes before the store's."""
+        if self.ended or self.lost:
+            return
+        if answer is None:
+            self.due = min(now() + min(self.ttl / 10, 0.5), self.deadline)
+        elif not answer:
+            self._lost = True
+        elif sent + self.ttl < self._ends_at:
+            self.deadline, self.due = sent + self.ttl * TRUSTED, sent + self.ttl / 3
+        else:
+            self.deadline = self.due = sent + (self._ends_at - sent) * TRUSTED
+
+    def error(self) -> LockLost:
+        return LockLost(f"The lock {self.name!r} was lost.", self.name)
+
+    def report_loss(self) -> None:
+        reported, self._reported, self._lost, self.due = self._reported, True, True, inf
+        if self.granted < inf and not reported:
+            logger.warning("The lock %r on %r was lost.", self.name, self.backend.alias.name)
+            self.announce(lock_lost, held=now() - self.granted)
+
+    def announce(self, signal: Signal, **details: float) -> None:
+        lock = {"name": self.name, "using": self.backend.alias.name, "fence": self.bid.fence}
+        announce(signal, type(self.backend), **lock, **details)
+
+    # Ending.
+
+    def release(self, in_background: bool = False) -> Flow[None]:
+        """Free the name. An unreachable store is no error: the work is done, and it will expire."""
+        moment, was_ended = now(), self.ended
+        self._lost |= not was_ended and moment > self.deadline
+        self.ended = True
+        try:
+            if in_background:
+                self._free_later()
+            else:
+                yield Call(self.backend, self.name, self._free)
+                self._lost |= not self._was_held
+        except BaseException as error:
+            self._free_later()
+            if not isinstance(error, LockUnavailable | ImproperlyConfigured):
+                raise
+            logger.warning("Could not release the lock %r yet: %r", self.name, str(error))
+        if self._lost:
+            self.report_loss()
+        if self.granted < inf and lock_released.receivers and not was_ended:
+            self.announce(lock_released, held=moment - self.granted)
+
+    def abandon(self) -> Flow[None]:
+        """For the renewer, when it finds no active user."""
+        if self._expires_if_dropped and not self.ended and not any(each() for each in self._users):
+            self.hand_on()
+        else:
+            yield from self.release(in_background=True)
+
+    def hand_on(self) -> Bid:
+        """Stop renewing it, and leave its entry to whoever has the bid that is returned."""
+        self.ended, self._in_store = True, False
+        self._forget()
+        return self.bid
+
+    def _free_later(self) -> None:
+        self.backend.retries.add(self.bid, self._free)
+        self._forget()
+        self._registry.changed.set()
+
+    def _free(self) -> None:
+        """The holder's thread and the renewer may both come here. Only one asks the store."""
+        with self._mutex:
+            if self._in_store:
+                kept = self._kept_until > now() and self._keep_for_the_rest()
+                self._was_held = kept or self.backend.release(self.bid)
+                self._in_store = False
+                if self._unanswered:
+                    self.backend.release_later(self.bid, SECOND_RELEASE)
+        self._forget()
+
+    def _keep_for_the_rest(self) -> bool:
+        """For the rest of min_hold, pass the lock to an owner who never comes."""
+        bid, rest = self.bid, max(self._kept_until - now(), 0.001)
+        holder = with_kind(bid.holder, "finished")
+        return self.backend.transfer(bid, bid.successor(new_token(), rest, holder))
+
+    def _forget(self) -> None:
+        if self.granted == inf:
+            self.backend.waiters.leave((self.backend, self.name), self.bid.token)
+        self._registry.grants.pop(self.bid.token, None)
+        self._users = []
+
+
+def release_unused(grants: Iterable[Grant], in_background: bool = False) -> Flow[None]:
+    """If this is interrupted, the renewer finds the rest."""
+    for grant in grants:
+        if not grant.users():
+            yield from grant.release(in_background)

@@ -1,0 +1,70 @@
+"""A database or a Redis that stands alone."""
+
+import pytest
+
+from django_dlock import LockLost, LockUnavailable, distributed_lock
+from lab import Redis
+from tests.app.models import Account
+from tests.faults.topologies import ROWS
+from tests.support.children import in_thread
+from tests.support.locks import is_free, until_lost
+from tests.support.looking import take_and_release, until_renewed
+from tests.support.stores import redis_alias
+
+
+@pytest.fixture
+def deploy(request, use, stack, servers):
+    def deploy(kind):
+        if kind == "database":
+            use(databases=request.getfixturevalue("databases"), default=ROWS)
+            stack.callback(lambda: servers.postgres.start().thaw())
+            return servers.postgres
+        durable = ("--appendonly", "yes", "--appendfsync", "always")
+        server = stack.enter_context(Redis(*durable * (kind == "durable redis")))
+        use(default=redis_alias(server.url()))
+        return server
+
+    return deploy
+
+
+@pytest.mark.parametrize("kind", ["database", "durable redis"])
+def test_a_holder_keeps_its_lock_over_a_crash_of_a_durable_server(deploy, kind):
+    server = deploy(kind)
+    with distributed_lock("a", ttl=60) as lease:
+        server.kill()
+        with pytest.raises(LockUnavailable):
+            take_and_release("b")
+        server.start()
+        assert not is_free("a")
+        until_renewed(lease, times=1, at_once=True)
+
+
+@pytest.mark.parametrize("kind", ["database", "redis"])
+def test_a_server_that_hangs_grants_nothing_and_its_holder_is_told(deploy, kind):
+    server = deploy(kind)
+    lease = distributed_lock("a", ttl=1.5).acquire()
+    server.freeze()
+    with pytest.raises(LockUnavailable):
+        take_and_release("b", ttl=1.5)
+    until_lost(lease)
+    server.thaw()
+    assert take_and_release("a") > lease.fence
+
+
+def test_a_restart_that_forgets_gives_two_holders_of_whom_one_commits(deploy, use_database):
+    use_database("postgres")
+    server, account = deploy("redis"), Account.objects.create()
+
+    def deposit():
+        with distributed_lock("a", atomic=True, wait=0):
+            Account.objects.update(balance=Account.objects.get().balance + 10)
+
+    with pytest.raises(LockLost), distributed_lock("a", atomic=True) as lease:
+        seen = Account.objects.get().balance
+        server.kill()
+        server.start()
+        in_thread(deposit).result(30)
+        assert not lease.lost
+        Account.objects.update(balance=seen + 1)
+    account.refresh_from_db()
+    assert account.balance == 10

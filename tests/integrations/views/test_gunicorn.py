@@ -1,0 +1,5 @@
+from tests.integrations.views.sale import UnderARealServer
+
+
+class TestUnderGunicorn(UnderARealServer):
+    server = "gunicorn"

@@ -1,5 +1,0 @@
-from tests.views.sale import UnderARealServer
-
-
-class TestUnderGunicorn(UnderARealServer):
-    server = "gunicorn"
