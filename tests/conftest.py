@@ -16,6 +16,7 @@ from django_dlock.core.settings import MEMORY
 from lab import MissingServer, Proxy
 from tests.support import stores
 from tests.support.children import Child
+from tests.support.looking import until_settled
 from tests.support.servers import Servers, set_database
 
 
@@ -67,7 +68,9 @@ def use_store(stack):
 def _store_fixture(kinds):
     @pytest.fixture(params=kinds)
     def fixture(request, servers, use_store):
-        return use_store(stores.make_store(request.param, servers))
+        yield use_store(stores.make_store(request.param, servers))
+        if request.param == "quorum":
+            until_settled()  # Or a late bid lands in the next test.
 
     return fixture
 

@@ -34,8 +34,6 @@ def _healthy_store(store, monkeypatch):
     """No server fails here, so a slow one is waited for."""
     monkeypatch.setattr(member, "STUCK", 2)
     monkeypatch.setattr(primary, "REPLICA_TIMEOUT", 2)
-    yield
-    until_settled()  # Or a late bid lands in the next test.
 
 
 def until_empty(store):
