@@ -41,7 +41,7 @@ def test_a_record_in_format_1_is_read_whole(main_store):
 
 
 def test_a_record_in_a_later_format_is_never_taken_for_free(main_store):
-    plant(main_store, 2)
+    plant(main_store, 3)
     with pytest.raises(LockUnavailable, match="newer django_dlock"):
         is_free("stock:7")
     assert main_store.size() == 1

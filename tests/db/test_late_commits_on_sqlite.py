@@ -45,7 +45,7 @@ def test_on_sqlite_the_next_holder_reads_after_a_stopped_holders_commit(
     assert stopped.receive() == "committing"
     stopped.freeze()
     reached, wait = Flag(), guard.wait_for_commits
-    monkeypatch.setattr(guard, "wait_for_commits", lambda db: waits and (reached.set(), wait(db)))
+    monkeypatch.setattr(guard, "wait_for_commits", lambda *a: waits and (reached.set(), wait(*a)))
 
     @distributed_lock("stock", wait=30)
     def successor():

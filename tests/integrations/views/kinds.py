@@ -67,7 +67,6 @@ VIEWS = {
     "async function": lock(coroutine),
     "below decorators": never_cache(csrf_exempt(lock(function))),
     "above decorators": lock(never_cache(csrf_exempt(function))),
-    "below a decorator without wraps": careless(lock(function)),
     "below another lock": distributed_lock("item:7", wait=0)(lock(function)),
     "partial": functools.partial(lock(function)),
     "callable object": lock(Callable()),

@@ -127,7 +127,7 @@ match os.environ.get("SHOP_WITHOUT"):
     case "outliving":
         Lease.outlive_transactions = lambda lease: None
     case "sql guard":
-        patches.guarding_holds = list
+        patches.guarding_grants = list
         transactions.Transaction.guarding_grants = lambda transaction: []
     case "claims":
         atomic._stake = lambda connection, staked: None
