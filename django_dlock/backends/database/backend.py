@@ -25,7 +25,7 @@ from django_dlock.runtime.process import now, per_process
 
 T = TypeVar("T")
 
-VENDORS: dict[str, Callable[[dict[str, Any]], Connection]] = {
+VENDORS: dict[str, Any] = {
     "postgresql": PostgreSQLConnection,
     "mysql": MySQLConnection,
     "sqlite": SQLiteConnection,
@@ -33,8 +33,6 @@ VENDORS: dict[str, Callable[[dict[str, Any]], Connection]] = {
 DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 CONNECTIONS = 6
 IDLE_TIMEOUT = 10.0
-#: Three round trips and a write to the disk.
-SHORTEST_TURN = 0.0015
 SECOND_LOOK = 0.02
 
 _backends: Callable[[], "WeakSet[DatabaseBackend]"] = per_process(WeakSet)
@@ -57,8 +55,7 @@ class DatabaseBackend(Backend):
         on_server = self._vendor != "sqlite"
         port = str(settings["PORT"] or DEFAULT_PORTS.get(self._vendor))
         self.stores = [(canonical_host(settings["HOST"]), port) if on_server else str(self._name)]
-        if on_server:
-            self.shortest_turn = SHORTEST_TURN
+        self.shortest_turn = VENDORS[self._vendor].shortest_turn
         errors = (wrapper.Database.Error if on_server else sqlite3.Error,)
         self._pool = Pool(
             alias, self._server.breaker, self._connect, errors, CONNECTIONS, one_per_caller=True
@@ -146,8 +143,8 @@ class DatabaseBackend(Backend):
             raise
 
     def _connect(self) -> Connection:
-        db = VENDORS[self._vendor](self._settings)
-        self._notifies = isinstance(db, PostgreSQLConnection) and db.direct
+        db: Connection = VENDORS[self._vendor](self._settings)
+        self._notifies = db.notifies
         return db
 
     def _subscribe(self) -> Subscription:

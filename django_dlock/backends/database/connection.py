@@ -29,6 +29,10 @@ class Connection:
     statements: ClassVar[dict[str, str]]
     #: How the driver writes a named parameter.
     placeholder = "%({})s"
+    #: Whether the server can tell a waiter that its turn has come.
+    notifies = False
+    #: The least that a turn at a lock takes, hand-off included.
+    shortest_turn = 0.0015
 
     def __init__(self, driver_connection: Any) -> None:
         self.raw = driver_connection
@@ -49,14 +53,21 @@ class Connection:
         """Run "insert_lock", and return a fence that was drawn while no other grant could come."""
         raise NotImplementedError
 
+    def insert_lock_and_leave_queue(self, values: dict[str, Any]) -> int:
+        if fence := self.insert_lock(values):
+            self.execute("leave_queue", values, flush=False)
+        return fence
+
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         """Tell a name's first waiter to ask again, if the server can."""
 
     def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
         """Without `flush` a crash may undo the statement. That leaves an entry to expire."""
         self.cursor.execute(sql, values)
-        rows = self.cursor.fetchall() if self.cursor.description else []
-        return Result(rows, self.cursor.rowcount)
+        return Result(self.fetch_rows(), self.cursor.rowcount)
+
+    def fetch_rows(self) -> list[Any]:
+        return self.cursor.fetchall() if self.cursor.description else []
 
     # What does not.
 

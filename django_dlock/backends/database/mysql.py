@@ -16,6 +16,7 @@ ISOLATION = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 
 
 class MySQLConnection(Connection):
+    shortest_turn = 0.003  # Every write waits for the disk.
     statements = in_dialect(
         # UTC, since NOW() follows the session's time zone.
         now="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",

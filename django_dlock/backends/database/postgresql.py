@@ -26,6 +26,7 @@ NOTIFY_FIRST = (
     "WHERE digest = %(digest)s AND state = 'W' AND expires > {now} "
     "ORDER BY since, token LIMIT 1) AS first)"
 )
+INSERT_LOCK = f"{insert_lock('INSERT', 'moment', TURN)} ON CONFLICT DO NOTHING RETURNING fence"
 NO_FLUSH = "set_config('synchronous_commit', 'off', true)"
 END_STATEMENTS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -42,8 +43,9 @@ _given_up: Callable[[], dict[str, tuple[Any, ...]]] = per_process(dict)
 class PostgreSQLConnection(Connection):
     statements = in_dialect(
         now="(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
-        insert_lock=insert_lock("INSERT", "moment", TURN)
-        + " ON CONFLICT (digest) DO NOTHING RETURNING fence",
+        insert_lock=INSERT_LOCK,
+        insert_lock_and_leave_queue=f"WITH won AS ({INSERT_LOCK}), gone AS "
+        f"({STATEMENTS['leave_queue']} AND EXISTS (SELECT FROM won)) SELECT fence FROM won",
         release_alone=f"{STATEMENTS['release_alone']} RETURNING {NOTIFY_FIRST}",
         wake_first_waiter=f"SELECT {NOTIFY_FIRST}, {NO_FLUSH}",
     )
@@ -62,13 +64,13 @@ class PostgreSQLConnection(Connection):
         _open().add(self)
         self._end_statements_given_up()
         [(pid,)] = self.run("SELECT pg_backend_pid()").rows
-        #: A pooler makes up its own process id, and keeps neither SET, PREPARE nor LISTEN.
-        self.direct = pid == self.raw.info.backend_pid
+        # A pooler makes up its own process id, and keeps neither SET, PREPARE nor LISTEN.
+        self.notifies = direct = pid == self.raw.info.backend_pid
         if role := settings["OPTIONS"].get("assume_role"):
             self.run("SELECT set_config('role', %(role)s, false)", {"role": role})
-        if self.direct:
+        if direct:
             self.run(f"SET statement_timeout = {int(TIMEOUT * 1000)}")
-        if self.direct and hasattr(self.raw, "pgconn"):
+        if direct and hasattr(self.raw, "pgconn"):
             self.raw.prepare_threshold = 0
 
     @staticmethod
@@ -79,10 +81,13 @@ class PostgreSQLConnection(Connection):
     def is_missing_table(error: Exception) -> bool:
         return sqlstate(error) == UNDEFINED_TABLE
 
-    def insert_lock(self, values: dict[str, Any]) -> int:
+    def insert_lock(self, values: dict[str, Any], statement: str = "insert_lock") -> int:
         values["turn"] = crc32(values["digest"].encode()) >> 1
-        rows = self.execute("insert_lock", values).rows
+        rows = self.execute(statement, values).rows
         return rows[0][0] if rows else 0
+
+    def insert_lock_and_leave_queue(self, values: dict[str, Any]) -> int:
+        return self.insert_lock(values, "insert_lock_and_leave_queue")
 
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         self.execute("wake_first_waiter", keys)
@@ -101,6 +106,12 @@ class PostgreSQLConnection(Connection):
             finally:
                 self._overdue_at = math.inf
         return result
+
+    def fetch_rows(self) -> list[Any]:
+        try:  # Asking psycopg for a description takes longer.
+            return self.cursor.fetchall()  # type: ignore[no-any-return]
+        except self.raw.ProgrammingError:
+            return []
 
     def listen(self) -> Subscription:
         """Run LISTEN now. The subscription then shares the connection with its statements."""

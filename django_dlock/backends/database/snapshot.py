@@ -41,7 +41,7 @@ class LockRow(NamedTuple):
 class Snapshot:
     def __init__(self, results: Sequence[Sequence[Any]], bidder: str | None = None) -> None:
         """`results` are those of a read statement, for one name. `bidder` is about to ask."""
-        _name, now, *lock = results[0][:7]
+        _name, now, *lock = next(row[:7] for row in results if row[1] is not None)
         self.lock = None if lock[0] is None else LockRow(*lock)
         self.is_shared = self.lock is not None and self.lock.version == SHARED
         self.in_lock = self.lock.parse() if self.lock else []
@@ -49,7 +49,7 @@ class Snapshot:
         self.rows: dict[Entry, Entry] = {}
         sharers, waiters, in_lock = [], [], {entry.token for entry in self.in_lock}
         for token, state, expires, since, fence, shared, *more, many in (r[7:] for r in results):
-            if token is None or token in in_lock:
+            if token is None or token in in_lock or not many:
                 continue
             entry = Entry(token, state, expires, since, fence, bool(shared), *more)
             stored = copy(entry)

@@ -7,13 +7,21 @@ LOCK_COLUMNS = "version, owner, fence, expires, entries"
 ENTRY_COLUMNS = "token, state, expires, since, fence, shared, places, ttl, inbox, holder"
 
 #: Readers without a limit that hold the name, other than the caller. They can be many.
-CROWD = "state = 'H' AND places = 0 AND expires > {now} AND token <> %(token)s"
+CROWD = "e.state = 'H' AND e.places = 0 AND e.expires > {now} AND e.token <> %(token)s"
 #: A lock's row beside each of its entries, and how many entries that one stands for.
 SELECT = (
     "SELECT l.name, {now}, l.version, l.owner, l.fence, l.expires, l.entries, e.token, e.state, "
-    "e.expires, e.since, e.fence, e.shared, e.places, e.ttl, e.inbox, e.holder, "
+    "e.expires, e.since, e.fence, e.shared, e.places, e.ttl, e.inbox, e.holder, 1 "
 )
-ONE_NAME = "FROM (SELECT 1 AS one) o LEFT JOIN {locks} l ON l.digest = %(digest)s LEFT JOIN "
+READ_ONE = (
+    SELECT + "FROM (SELECT 1 AS one) o LEFT JOIN {locks} l ON l.digest = %(digest)s "
+    "LEFT JOIN {entries} e ON e.digest = %(digest)s"
+)
+#: The same columns for one entry without a token, which stands for the whole crowd.
+READ_CROWD = (
+    f"SELECT {'NULL, ' * 7}'', 'H', min(expires), 0, 0, 1, 0, 0, '', min(holder), count(*) "
+    f"FROM {{entries}} e WHERE digest = %(digest)s AND {CROWD}"
+)
 
 NOBODY_AHEAD = (
     "NOT EXISTS (SELECT 1 FROM {entries} WHERE digest = %(digest)s AND state = 'W' "
@@ -35,14 +43,9 @@ STATEMENTS = {
     "release_alone": "DELETE FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s "
     "AND version = 1 AND expires > {now} AND fence <= {now} AND %(fence)s <= {now}",
     # Reading.
-    "read_all": SELECT + "1 FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest",
-    "read_one": SELECT + "1 " + ONE_NAME + "{entries} e ON e.digest = %(digest)s",
-    "read_summary": SELECT + "e.many " + ONE_NAME + "("
-    "SELECT '' AS token, 'H' AS state, min(expires) AS expires, 0 AS since, 0 AS fence, "
-    "1 AS shared, 0 AS places, 0 AS ttl, '' AS inbox, min(holder) AS holder, count(*) AS many "
-    f"FROM {{entries}} WHERE digest = %(digest)s AND {CROWD} UNION ALL "
-    f"SELECT {ENTRY_COLUMNS}, 1 FROM {{entries}} WHERE digest = %(digest)s AND NOT ({CROWD})"
-    ") e ON e.many > 0",
+    "read_all": SELECT + "FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest",
+    "read_one": READ_ONE,
+    "read_summary": f"{READ_ONE} AND NOT ({CROWD}) UNION ALL {READ_CROWD}",
     # Writing, on condition that what was read still stands.
     "update_lock": f"UPDATE {{locks}} SET {_assignments(LOCK_COLUMNS)} WHERE {LOCK_UNCHANGED}",
     "delete_lock": f"DELETE FROM {{locks}} WHERE {LOCK_UNCHANGED}",

@@ -74,6 +74,7 @@ def remove_lock_file(database: Any) -> None:
 
 class SQLiteConnection(Connection):
     placeholder = ":{}"
+    shortest_turn = 0.0005
     statements = {
         name: re.sub(r"%\((\w+)\)s", r":\1", sql)
         for name, sql in in_dialect(

@@ -49,9 +49,10 @@ class Operation:
 
     def acquire(self) -> Answer:
         bid = self._bid
-        fence = self._insert_lock(bid.since or LAST)
-        if fence and is_exclusive(bid):
-            return self._leave_queue(fence) if bid.since else fence
+        # A waiter that has to poll seldom finds the name free, so it reads before it writes.
+        likely_free = self._db.notifies or not bid.since
+        if likely_free and (fence := self._insert_lock(bid.since or LAST)):
+            return fence
         has_place = False
         while True:
             seen = self._read(bidder=bid.token)
@@ -66,12 +67,13 @@ class Operation:
                     return answer
                 has_place = True  # It reads again: the holder may have left without seeing it.
             elif not seen.lock:
-                if (fence := self._insert_lock(FIRST)) and is_exclusive(bid):
-                    return self._leave_queue(fence)
+                if fence := self._insert_lock(FIRST):
+                    return fence
             elif self._write_entries(seen) and self._write_lock(seen, granting=True):
                 if seen.record.find(bid.token) in seen.belong_in_lock():
-                    return self._leave_queue(answer)
-                self._wake_next(seen)
+                    self._db.execute("leave_queue", self._keys, flush=False)
+                else:
+                    self._wake_next(seen)
                 return answer
 
     def release(self) -> bool:
@@ -100,22 +102,19 @@ class Operation:
                 return True
 
     def _insert_lock(self, since: int) -> int:
-        """Return the fence, or 0. A shared lock's row begins empty, and is joined afterwards."""
+        """Return the fence if that grants the bid, or else 0."""
         bid = self._bid
         name = bid.name.encode("unicode_escape").decode()
         values = {**self._keys, "name": name, "since": since, "ttl": micros(bid.ttl)}
         # PostgreSQL lets a parameter have only one type, so these two are given twice.
         values.update(key=values["digest"], owner=bid.token)
-        if is_exclusive(bid):
-            values.update(version=IN_ROW, entries=str(Entry.of(bid, HELD, waiters().inbox)))
-        else:
-            values.update(version=SHARED, entries="")
-        return self._db.insert_lock(values)
-
-    def _leave_queue(self, fence: int) -> int:
-        """A holder that is in the lock's row needs no row of its own."""
-        self._db.execute("leave_queue", self._keys, flush=False)
-        return fence
+        if not is_exclusive(bid):  # The row begins empty, and its holders join it afterwards.
+            self._db.insert_lock({**values, "version": SHARED, "entries": ""})
+            return 0
+        values.update(version=IN_ROW, entries=str(Entry.of(bid, HELD, waiters().inbox)))
+        if since == LAST:
+            return self._db.insert_lock(values)
+        return self._db.insert_lock_and_leave_queue(values)
 
     def _read(self, bidder: str | None = None) -> Snapshot:
         if now() > self._give_up:
