@@ -27,11 +27,15 @@ end
 
 local MOST_AHEAD = 50
 
--- The record's parts. `front` is the entries that have been parsed; the others start at `rest`.
-local fence, front, rest
+-- `front` is the admitted entries, as far as they have been parsed, and `room` is the most that they
+-- allow. The others start at the position `rest`.
+local fence, front, room, rest
+-- The caller's entry, or nil for none. It takes the place of the text between `from` and `to` only
+-- when the record is saved, because each copy of a long record is slow.
+local mine, from, to
 
 local function open()
-  fence, front, rest = 0, {}, 1
+  fence, front, room, rest = 0, {}, math.huge, 1
   if record then
     local _, stop, highest = find(record, '^1 (%d+)\n')
     assert(stop, 'A lock is stored in a format that needs a newer django_dlock.')
@@ -54,29 +58,32 @@ local function line(e)
   return e.token .. ' ' .. e.state .. ' ' .. e.expires .. ' ' .. e.since .. ' ' .. e.fence .. ' ' .. e.terms .. '\n'
 end
 
--- Takes a token's entry out of the record. Returns it if it is alive, and where it stood.
-local function cut(wanted)
-  local at = find(record, '\n' .. wanted, 1, true)
-  if not at then return end
-  local e, after = parse(at + 1)
-  record = sub(record, 1, at) .. sub(record, after)
-  if e.expires + 0 > now then return e, at + 1 end
+local function alive(e)
+  return e and e.expires + 0 > now
 end
 
-local function put(e, at)
-  record = sub(record, 1, at - 1) .. line(e) .. sub(record, at)
+local function holds(e)
+  return e and (e.state == 'H' or e.state == 'R')
+end
+
+local function find_mine(wanted)
+  local at = find(record, '\n' .. wanted, 1, true)
+  if not at then return end
+  from, mine, to = at + 1, parse(at + 1)
+  if not alive(mine) then mine = nil end
 end
 
 -- Moves the admitted entries to `front`, dropping the dead among them.
 local function admit()
-  local room = math.huge
-  while rest <= #record and #front < room do
-    local e, after = parse(rest)
-    if e.expires + 0 > now then
-      if e.limit ~= '0' then room = math.min(room, e.limit + 0) end
-      if #front >= room or e.shared ~= (front[1] or e).shared then break end
-      front[#front + 1] = e
+  while #front < room and (from or rest <= #record) do
+    local e, after = mine, to
+    if rest ~= from then e, after = parse(rest) end
+    if alive(e) then
+      local limit = e.limit == '0' and room or math.min(room, e.limit + 0)
+      if #front >= limit or e.shared ~= (front[1] or e).shared then break end
+      front[#front + 1], room = e, limit
     end
+    if rest == from then from = nil end
     rest = after
   end
 end
@@ -88,84 +95,88 @@ local function save()
     if e.state == 'W' then e.state, offers[#offers + 1] = 'O', e end
     lines[i + 1] = line(e)
   end
-  if #front == 0 and rest > #record and fence <= now then
+  if from then lines[#lines + 1] = sub(record, rest, from - 1) .. (mine and line(mine) or '') end
+  local head, tail = table.concat(lines), sub(record, from and to or rest)
+  if #head + #tail == #lines[1] and fence <= now then
     call('HDEL', key, name)
   else
     -- A full Redis refuses a script whose first write may grow, but a lock has to be able to go.
     -- So delete a field that never exists. Deleting the real one would fail a migrating slot.
     if op ~= 'acquire' then call('HDEL', key, '') end
-    call('HSET', key, name, table.concat(lines) .. sub(record, rest))
+    call('HSET', key, name, head .. tail)
   end
   for _, e in ipairs(offers) do
     redis.pcall('PUBLISH', match(key, '^(.*:)') .. e.inbox, e.token)  -- A waiter also polls.
   end
 end
 
-local function holds(e)
-  return e and (e.state == 'H' or e.state == 'R')
-end
-
--- How many live entries stand between the admitted ones and a position.
-local function count_ahead(position)
+-- How many live entries stand between the admitted ones and the caller's.
+local function count_ahead()
   local count, at = 0, rest
-  while at < position and count < MOST_AHEAD do
+  while from and at < from and count < MOST_AHEAD do
     if match(record, '^%x+ %a (%d+)', at) + 0 > now then count = count + 1 end
     at = find(record, '\n', at, true) + 1
   end
   return count
 end
 
+-- Where a waiter goes that first asked at `since`: behind the holders, and all who came before it.
+local function place_for(since)
+  local at = rest
+  for state, expires, arrived, after in string.gmatch(record, '\n%x+ (%a) (%d+) (%d+) ()') do
+    if expires + 0 > now and (state == 'H' or state == 'R' or arrived + 0 <= since + 0) then
+      at = find(record, '\n', after, true) + 1
+    end
+  end
+  return at
+end
+
+local function enqueue(terms, since, queue_for)
+  if not mine or (since ~= '0' and since ~= mine.since) then
+    if from then record = sub(record, 1, from - 1) .. sub(record, to) end
+    from = since == '0' and #record + 1 or place_for(since)
+    to = from
+  end
+  since = since ~= '0' and since or mine and mine.since or format('%d', now)
+  mine = {token = token, state = 'W', expires = format('%d', now + math.max(queue_for + 0, 1)),
+          since = since, fence = '0', terms = terms}
+  mine.shared, mine.limit, mine.inbox = match(terms, '^(%d) (%d+) %d+ (%S+)')
+end
+
 open()
 if op == 'acquire' then
   local terms, since, queue_for = ARGV[4], match(ARGV[5], '(%d+) (%d+)')
-  local mine, at = cut(token)
-  if not holds(mine) then
-    if not mine or (since ~= '0' and since ~= mine.since) then
-      at = #record + 1
-      if since ~= '0' then  -- It goes behind the holders, and behind all who came before it.
-        at = rest
-        for state, expires, arrived, after in string.gmatch(record, '\n%x+ (%a) (%d+) (%d+) ()') do
-          if expires + 0 > now and (state == 'H' or state == 'R' or arrived + 0 <= since + 0) then
-            at = find(record, '\n', after, true) + 1
-          end
-        end
-      end
-    end
-    since = since ~= '0' and since or mine and mine.since or format('%d', now)
-    mine = {token = token, state = 'W', expires = format('%d', now + math.max(queue_for + 0, 1)),
-            since = since, fence = '0', terms = terms}
-  end
-  local without, start = record, rest
-  put(mine, at)
+  find_mine(token)
+  if not holds(mine) then enqueue(terms, since, queue_for) end
   admit()
-  local first_expiry = math.huge
-  for _, e in ipairs(front) do
-    if e.token == token and e.state ~= 'R' then
-      if e.state == 'W' then
-        fence = math.max(now, fence + 1)
-        e.state, e.since, e.fence = 'H', format('%d', now), format('%d', fence)
-      end
-      e.expires = format('%d', now + match(terms, '^%d %d+ (%d+)'))
-      save()
-      return e.fence + 0
+  local is_admitted = not from
+  if is_admitted and mine.state ~= 'R' then
+    if mine.state == 'W' then
+      fence = math.max(now, fence + 1)
+      mine.state, mine.since, mine.fence = 'H', format('%d', now), format('%d', fence)
     end
-    first_expiry = math.min(first_expiry, e.expires + 0)
+    mine.expires = format('%d', now + match(terms, '^%d %d+ (%d+)'))
+    save()
+    return mine.fence + 0
   end
+  local first_expiry = math.huge
+  for _, e in ipairs(front) do first_expiry = math.min(first_expiry, e.expires + 0) end
   local holder = match(front[1].terms, '^%d %d+ %d+ %S+ (.*)')
-  local refusal = {mine.since + 0, first_expiry - now, count_ahead(at), holder}
+  local refusal = {mine.since + 0, first_expiry - now, count_ahead(), holder}
   if queue_for == '0' and not holds(mine) then
-    record, front, rest = without, {}, start
+    mine = nil
     admit()
   end
   save()
   return refusal
 
 elseif op == 'release' then
-  local mine = cut(token)
-  if mine then fence = math.max(fence, ARGV[4] + 0) end
+  find_mine(token)
+  local held = holds(mine)
+  if mine then mine, fence = nil, math.max(fence, ARGV[4] + 0) end
   if find(record, ' W ', 1, true) then admit() end  -- A crowd of readers need not be parsed.
   save()
-  return holds(mine) and 1 or 0
+  return held and 1 or 0
 
 elseif op == 'renew' then  -- name, token, ttl; name, token, ttl; ...
   local wanted, held, renewed = {}, {}, {}
@@ -187,20 +198,18 @@ elseif op == 'renew' then  -- name, token, ttl; name, token, ttl; ...
 
 elseif op == 'transfer' then
   local floor, successor, ttl, holder = ARGV[4], ARGV[5], ARGV[6], ARGV[7]
-  local mine, at = cut(token)
-  if not mine then mine, at = cut(successor) end
+  find_mine(token)
+  if not mine then find_mine(successor) end
   if not (mine and mine.state == 'H') then return 0 end
   mine.token, mine.expires, fence = successor, format('%d', now + ttl), math.max(fence, floor + 0)
   mine.terms = mine.shared .. ' ' .. mine.limit .. ' ' .. ttl .. ' - ' .. holder
-  put(mine, at)
   save()
   return 1
 
 elseif op == 'revoke' then
-  local mine, at = cut(token)
+  find_mine(token)
   if not holds(mine) then return 0 end
   mine.state = 'R'
-  put(mine, at)
   save()
   return 1
 
