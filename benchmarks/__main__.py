@@ -15,6 +15,7 @@ GROUPS = (
     "crowds",
     "many_locks",
     "many_waiters",
+    "old_snapshot",
 )
 
 

@@ -39,11 +39,12 @@ class Comparison:
 class Fact:
     case: str
     result: str
-    target: str
-    met: bool
+    target: str = ""
+    met: bool = True
 
     def cells(self) -> list[str]:
-        return [self.case, self.result, f"{self.target}: {'met' if self.met else '**missed**'}"]
+        verdict = f"{self.target}: {'met' if self.met else '**missed**'}" if self.target else ""
+        return [self.case, self.result, verdict]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Many locks in one process, and many coroutines waiting, each also at a tenth of the size."""
+"""Many locks in one process, many coroutines waiting, and many turns at one name."""
 
 import asyncio
 import gc
@@ -6,10 +6,11 @@ import threading
 import time
 import tracemalloc
 from functools import partial
+from timeit import timeit
 
 from django_dlock import distributed_lock
 
-from .measure import in_processes
+from .measure import in_processes, with_loop
 from .report import Fact, Report
 from .stage import Stage
 
@@ -19,10 +20,14 @@ STORES = {"default": "Redis", "postgres": "PostgreSQL row"}
 def many_locks(_stage: Stage, report: Report, seconds: float) -> None:
     for using, label in STORES.items():
         for count in (1000, 10_000):
-            [(lost, keepers, load, size)] = in_processes(partial(_hold_many, using, count, seconds))
-            result = f"{lost} lost, {keepers} keeper, {load:.1%} of a core, {size:,.0f} bytes each"
-            met = lost == 0 and keepers == 1 and load < 0.05 and size < 2048
-            target = "none lost, 1 keeper, under 5%, under 2 KB"
+            [(lost, renewers, load, size)] = in_processes(
+                partial(_hold_many, using, count, seconds)
+            )
+            result = (
+                f"{lost} lost, {renewers} renewer, {load:.1%} of a core, {size:,.0f} bytes each"
+            )
+            met = lost == 0 and renewers == 1 and load < 0.05 and size < 2048
+            target = "none lost, 1 renewer, under 5%, under 2 KB"
             report.add(Fact(f"{label}, {count:,} locks held", result, target, met))
 
 
@@ -37,11 +42,11 @@ def _hold_many(using: str, count: int, seconds: float, _: int) -> tuple[int, int
     started = time.process_time()
     time.sleep(period)
     load = (time.process_time() - started) / period
-    keepers = sum(thread.name == "dlock-keeper" for thread in threading.enumerate())
+    renewers = sum(thread.name == "dlock-renewer" for thread in threading.enumerate())
     lost = sum(lease.lost for lease in leases)
     for lease in leases:
         lease.release()
-    return lost, keepers, load, size
+    return lost, renewers, load, size
 
 
 def many_waiters(stage: Stage, report: Report, _seconds: float) -> None:
@@ -98,3 +103,15 @@ def _wait_in_crowd(
 
         elapsed = asyncio.run(main())
     return served, elapsed, int(peaks["threads"]), int(peaks["sockets"]), peaks["lag"]
+
+
+def old_snapshot(stage: Stage, report: Report, _seconds: float) -> None:
+    """PostgreSQL keeps every dead row that an open snapshot in its database might see."""
+    for database, where in (("bench", "its"), ("postgres", "another")):
+        loop = with_loop(partial(distributed_lock, f"hot:{database}", using="postgres"))
+        with stage.postgres.connect(database) as dump:
+            dump.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+            seconds = [timeit(partial(loop, times), number=1) for times in (200, 12_000, 200)]
+        first, last = (seconds[index] / 200 * 1000 for index in (0, 2))
+        case = f"PostgreSQL row, one name, with an old snapshot open in {where} database"
+        report.add(Fact(case, f"{first:.1f} ms a lock at first, and {last:.1f} ms after 12,000"))

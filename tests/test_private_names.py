@@ -3,6 +3,7 @@ version breaks something."""
 
 import asyncio
 import contextvars
+import dis
 import inspect
 import threading
 
@@ -191,3 +192,42 @@ def test_the_frame_that_awaits_a_thread_has_that_threads_context(in_a_thread):
         assert context[mark]
 
     asyncio.run(main())
+
+
+def test_wait_for_awaits_in_the_callers_task_or_names_the_one_that_it_makes():
+    async def inner(call):
+        return asyncio.current_task(), call[0].cr_frame.f_locals["fut"]
+
+    async def main():
+        call = []
+        call.append(asyncio.wait_for(inner(call), 20))
+        running, named = await call[0]
+        assert running in (asyncio.current_task(), named)
+
+    asyncio.run(main())
+
+
+def test_a_with_statement_looks_its_exit_up_before_it_enters():
+    events = []
+
+    class Lookup:
+        def __get__(self, *_):
+            events.append("looked up")
+            return lambda *_: events.append("left")
+
+    class Block:
+        __exit__ = Lookup()
+
+        def __enter__(self):
+            events.append("entered")
+
+    with Block():
+        pass
+    assert events == ["looked up", "entered", "left"]
+
+
+def test_a_decorator_is_compiled_as_a_call_with_no_arguments():
+    def calls(source):
+        return [each.arg for each in dis.get_instructions(source) if each.opname == "CALL"]
+
+    assert (calls("@lock\ndef f(): pass"), calls("lock(f)")) == ([0], [1])

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextvars
+import gc
+import sys
 import threading
+from contextlib import ExitStack
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
@@ -14,6 +17,7 @@ from django.views import View
 from django_dlock import LockBusy, LockLost, current_lease, distributed_lock, held_locks
 from tests.support.children import in_thread
 from tests.support.locks import is_free, take_away, until_lost
+from tests.support.looking import until_renewed
 
 pytestmark = pytest.mark.usefixtures("memory_store")
 
@@ -184,3 +188,54 @@ def test_a_bare_decorator_works_like_the_called_one():
 
     assert function().endswith(".function")
     assert Page.as_view()(RequestFactory().get("/")).content.endswith(b".Page")
+
+
+# Python 3.12 has type parameters, and so a function whose code does not begin at its decorator.
+@pytest.mark.parametrize("parameters", ["", "[T]"][: 1 + (sys.version_info >= (3, 12))])
+def test_a_bare_decorator_locks_a_function_whose_argument_is_callable(parameters):
+    source = f"@distributed_lock\ndef call{parameters}(given):\n    return given()"
+    exec(source, namespace := {"distributed_lock": distributed_lock, "__name__": "shop"})
+    assert namespace["call"](lambda: current_lease().name) == "shop.call"
+
+
+def test_a_function_in_brackets_is_a_key_function():
+    def key(number):
+        return f"order:{number}"
+
+    for lock in (distributed_lock(key), distributed_lock(*[key]), distributed_lock(key=key)):
+        assert lock(lambda number: current_lease().name)(7) == "order:7"
+
+
+def test_sync_code_that_the_holder_awaits_with_a_timeout_re_enters():
+    async def main():
+        async with distributed_lock("a"):
+            for in_a_thread in (asyncio.to_thread, lambda work: sync_to_async(work)()):
+                assert await asyncio.wait_for(in_a_thread(enters), 20)
+                assert await asyncio.wait_for(asyncio.gather(in_a_thread(enters)), 20) == [False]
+
+    asyncio.run(main())
+
+
+def test_leaving_by_hand_raises_if_it_cannot_tell_which_block_is_meant():
+    lock = distributed_lock("a")
+    stacks = [ExitStack(), ExitStack()]
+    leases = [stack.enter_context(lock) for stack in stacks]
+    with pytest.raises(RuntimeError, match="cannot tell which block"):
+        in_thread(stacks[1].close).result()
+    assert not any(lease.released for lease in leases)
+    lock.__exit__(None, None, None)
+    assert [lease.released for lease in leases] == [False, True]
+    in_thread(stacks[0].close).result()
+    assert not held_locks()
+
+
+def test_a_slow_consumer_of_a_locked_generator_starts_no_collection(monkeypatch):
+    @distributed_lock("a", ttl=0.9)
+    def rows():
+        yield current_lease()
+
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda *args: collections.append(args))
+    until_renewed(next(consumer := rows()), times=4)
+    consumer.close()
+    assert not collections

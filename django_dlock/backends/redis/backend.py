@@ -62,7 +62,7 @@ class RedisBackend(Backend):
             # Not for a waiter, who bids again: a release that came late would undo that grant.
             with suppress(LockUnavailable):
                 if not bid.since:
-                    self._one(Primary.send, key, b"release", field, bid.token, 0)
+                    self._one(Primary.send, key, b"release", field, bid.token, b"0")
             raise LockUnavailable(str(shortfall)) from None
         if type(reply) is int:
             return reply
@@ -71,11 +71,12 @@ class RedisBackend(Backend):
 
     def release(self, bid: Bid) -> bool:
         key, field = self._place(bid.name)
+        call = key, b"release", field, bid.token, b"%d" % bid.fence
         if not self._config.sentinel:
-            return bool(self._one(Primary.send, key, b"release", field, bid.token, bid.fence))
+            return bool(self._one(Primary.send, *call))
         # A deposed primary takes writes for a while, and only WAIT shows that they go nowhere.
         heard: list[Any] = []
-        self._one(partial(Primary.write, heard=heard), key, b"release", field, bid.token, bid.fence)
+        self._one(partial(Primary.write, heard=heard), *call)
         return 1 in heard
 
     def renew(self, bids: list[Bid]) -> list[bool | None]:
@@ -83,7 +84,7 @@ class RedisBackend(Backend):
         for key, group in grouped(bids, lambda bid: self._place(bid.name)[0]).items():
             for start in range(0, len(group), BATCH):
                 batch = group[start : start + BATCH]
-                triples = [(self._place(bid.name)[1], bid.token, micros(bid.ttl)) for bid in batch]
+                triples = [(self._place(b.name)[1], b.token, b"%d" % micros(b.ttl)) for b in batch]
                 calls.append((key, b"renew", *(part for triple in triples for part in triple)))
                 batches.append(batch)
         replies = self._many(Primary.write, calls)
@@ -99,8 +100,9 @@ class RedisBackend(Backend):
 
     def transfer(self, bid: Bid, successor: Bid) -> bool:
         key, field = self._place(bid.name)
-        to = successor.token, micros(successor.ttl), successor.holder
-        return bool(self._one(Primary.write, key, b"transfer", field, bid.token, bid.fence, *to))
+        call = key, b"transfer", field, bid.token, b"%d" % bid.fence
+        to = successor.token, b"%d" % micros(successor.ttl), successor.holder
+        return bool(self._one(Primary.write, *call, *to))
 
     def revoke(self, bid: Bid) -> bool:
         key, field = self._place(bid.name)
@@ -159,7 +161,7 @@ class RedisBackend(Backend):
     def _primaries(self) -> list[Primary]:
         return list(self._cluster.primaries.values()) if self._cluster else [self._primary]
 
-    def _one(self, how: How, *call: Any) -> Any:
+    def _one(self, how: How, *call: bytes | str) -> Any:
         """Run the script with a key and its arguments."""
         cluster, calls = self._cluster, [EVALSHA + call]
         [reply] = cluster.evaluate(how, calls) if cluster else how(self._primary, calls)

@@ -123,6 +123,8 @@ def _private_pool(url: str, options: Mapping[str, Any]) -> ConnectionPool:
         if name.startswith(("retry", "maint_", "orig_", "health_check")):
             del kwargs[name]
     kwargs.update(protocol=2, decode_responses=False)
+    if kwargs.get("db"):
+        kwargs["db"] = str(kwargs["db"])  # As in a `Command`.
     for name in quick:
         kwargs[name] = kwargs.get(name) or TIMEOUT
     return pool

@@ -26,6 +26,8 @@ RUN = re.compile(rb"run_id:(\w+).*uptime_in_seconds:(\d+)", re.DOTALL)
 #: Our records have no Redis expiry, which keeps them from the volatile-* policies.
 EVICTING = re.compile(rb"maxmemory_policy:(allkeys\S+)")
 
+#: Bytes and strings, but no numbers: hiredis crashes if a signal handler raises while it is
+#: formatting one.
 Command = tuple[Any, ...]
 
 
@@ -77,7 +79,8 @@ class Connection:
         """One round trip. Return who answered, and the replies. An error is a reply too."""
         raw, replies, sent = self.raw, [], now()
         try:
-            raw.send_packed_command([b"".join(map(pack_command, commands))], False)
+            packed = b"".join(map(pack_command, commands))
+            raw.send_packed_command([packed], False)
             for _ in commands:
                 try:
                     replies.append(raw.read_response())

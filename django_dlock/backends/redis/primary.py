@@ -56,7 +56,7 @@ class Primary(Server):
                 run = self.inspect()
             needed = run.needed
             # WAIT covers only its own connection's writes, so it goes with them.
-            wait = [("WAIT", needed, int(REPLICA_TIMEOUT * 1000))] if needed else []
+            wait = [("WAIT", str(needed), f"{REPLICA_TIMEOUT * 1000:.0f}")] if needed else []
             run, replies = self.pool.call(Connection.send, commands + wait)
             count = replies.pop() if needed else 0
             if heard is not None:

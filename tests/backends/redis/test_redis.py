@@ -1,12 +1,13 @@
 """What is particular to Redis."""
 
 import asyncio
+from itertools import takewhile
 
 import pytest
 from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 
-from django_dlock import LockUnavailable, distributed_lock, held_locks
+from django_dlock import LockUnavailable, distributed_lock, held_locks, resume_lease
 from django_dlock.backends.redis.primary import CONNECTIONS
 from django_dlock.core.settings import REDIS
 from lab import Redis, wait_until
@@ -155,3 +156,24 @@ def test_a_crowd_on_many_names_shares_few_connections(settings, stack):
 
     assert asyncio.run(main()) <= CONNECTIONS + 1
     assert client.dbsize() == 0
+
+
+def test_the_script_touches_only_the_key_that_it_declares(settings, stack):
+    server = stack.enter_context(Redis())
+    settings.DLOCK = {"default": redis_alias(server.url())}
+    with server.client().monitor() as monitor:
+        with distributed_lock("a"):
+            waiter = in_thread(distributed_lock("a").acquire)
+            until_waiting("a", 1)
+        resume_lease(waiter.result(30).detach(30)).release()
+        server.client().echo("end")
+        seen = list(takewhile(lambda each: each["command"] != "ECHO end", monitor.listen()))
+    in_scripts = set()
+    for line in seen:
+        command, *arguments = line["command"].split()
+        if command == "EVALSHA":
+            declared = arguments[2]
+        elif line["client_type"] == "lua":
+            in_scripts.add(command)
+            assert command in ("TIME", "PUBLISH") or arguments[0] == declared
+    assert {"HSET", "PUBLISH"} <= in_scripts

@@ -48,13 +48,6 @@ def on(name, base, decorators=lock):
     return method_decorator(decorators, name=name)(subclass(base))
 
 
-def careless(view):
-    def wrapper(*args, **kwargs):
-        return view(*args, **kwargs)
-
-    return wrapper
-
-
 def own_dispatch(base):
     def dispatch(self, request, *args, **kwargs):
         return base.dispatch(self, request, *args, **kwargs)

@@ -22,6 +22,17 @@ SOLD, SOLD_OUT, ERROR = 201, 410, 500
 BUYERS = 8
 
 
+def connect(server, path):
+    connection = HTTPConnection(server.host, server.port, timeout=90)
+    connection.request("POST", f"/{path}")
+    return connection
+
+
+def visit(server, path):
+    with closing(connect(server, path)) as connection:
+        return connection.getresponse().status
+
+
 class Shop(WebServer):
     def __init__(self, servers, server, vendor, backend, without=""):
         self.vendor = vendor
@@ -39,14 +50,7 @@ class Shop(WebServer):
         variables["SHOP_WITHOUT"] = without
         super().__init__(app, server=server, workers=2, threads=BUYERS, env=variables)
 
-    def connect(self, path):
-        connection = HTTPConnection(self.host, self.port, timeout=90)
-        connection.request("POST", f"/{path}")
-        return connection
-
-    def visit(self, path):
-        with closing(self.connect(path)) as connection:
-            return connection.getresponse().status
+    connect, visit = connect, visit
 
     def sell_out(self, view, units):
         """Return by how many units the stock was oversold, and how often each status came."""
@@ -139,4 +143,4 @@ class UnderARealServer:
         with closing(shop.connect("export")) as connection, connection.getresponse() as response:
             assert response.readline() == b"row\n"
             assert not is_free("export")
-        until_free("export", timeout=8)  # Sooner than the collector would free it.
+        until_free("export", timeout=8)

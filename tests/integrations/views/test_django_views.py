@@ -117,6 +117,11 @@ def helper(request, pk):
     return "a result"
 
 
+def without_wraps(function):
+    """Nothing tells this decorator from a factory whose view calls a helper."""
+    return lambda request, **kwargs: function(request=request, **kwargs)
+
+
 class WithHelpers(View):
     @lock
     def update(self, pk):
@@ -133,6 +138,7 @@ class WithHelpers(View):
         lambda request, pk: HttpResponse(helper(pk=pk, request=request)),
         distributed_lock("other")(lambda request, pk: HttpResponse(helper(request, pk))),
         WithHelpers.as_view(),
+        without_wraps(helper),
     ],
 )
 def test_a_helper_that_takes_the_request_raises(route, client, view):
