@@ -6,6 +6,7 @@ from example_project.sale.tables import format_table, milliseconds
 
 from .cell import Outcome, Terms, run_cell
 from .conditions import CONDITIONS, Condition
+from .naive import create_table
 from .rungs import RUNGS, Rung
 
 
@@ -15,6 +16,7 @@ def compare(
     terms: Terms,
     progress: Callable[[str], None],
 ) -> list[Outcome]:
+    create_table()
     cells = [(rung, each) for rung in rungs for each in conditions if each.applies_to(rung)]
     outcomes = []
     for number, (rung, condition) in enumerate(cells, 1):

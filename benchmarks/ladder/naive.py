@@ -9,9 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from django.db import IntegrityError
-
-from example_project.shop.models import NaiveLock
+from django.db import IntegrityError, connection, models
 
 from .stores import Store
 
@@ -20,6 +18,22 @@ _mutex = threading.Lock()
 _DELETE_IF_MINE = """
 if redis.call("GET", KEYS[1]) == ARGV[1] then redis.call("DEL", KEYS[1]) end
 """
+
+
+class NaiveLock(models.Model):
+    name = models.CharField(max_length=100, unique=True)
+
+    class Meta:
+        app_label = "ladder"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def create_table() -> None:
+    if NaiveLock._meta.db_table not in connection.introspection.table_names():
+        with connection.schema_editor() as editor:
+            editor.create_model(NaiveLock)
 
 
 class TryLater(Exception):

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.test import override_settings
 
 from django_dlock import distributed_lock, force_release, held_locks
-from example_project.shop.models import NaiveLock, Product
+from example_project.shop.models import Product
 
 from . import naive
 from .stores import Layout, Store
@@ -49,7 +49,7 @@ class Rung:
         elif self.layout.uses_redis:
             store.redis.delete(name)
         else:
-            NaiveLock.objects.filter(name=name).delete()
+            naive.NaiveLock.objects.filter(name=name).delete()
 
 
 RUNGS = {

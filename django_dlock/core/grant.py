@@ -56,20 +56,21 @@ registry = per_process(Registry)
 
 
 class Grant:
+    #: On our own clock: when it was granted, until when we trust it, and when to renew it.
+    granted = deadline = due = inf
+    #: From max_hold, and from min_hold or a commit that may still be on its way.
+    _ends_at, _kept_until = inf, -inf
+    ended = _lost = _reported = _expires_if_dropped = False
+    #: Whether the store may have its entry, and whether a bid went unanswered.
+    _in_store = _unanswered = False
+    #: What the store said to its release.
+    _was_held = True
+
     def __init__(self, backend: Backend, bid: Bid, user: User) -> None:
         self.backend = backend
         self.bid = bid
         self.name = bid.name
         self.ttl = bid.ttl
-        #: On our own clock: when it was granted, until when we trust it, and when to renew it.
-        self.granted = self.deadline = self.due = inf
-        #: From max_hold, and from min_hold or a commit that may still be on its way.
-        self._ends_at, self._kept_until = inf, -inf
-        self.ended = self._lost = self._reported = self._expires_if_dropped = False
-        #: Whether the store may have its entry, and whether a bid went unanswered.
-        self._in_store = self._unanswered = False
-        #: What the store said to its release.
-        self._was_held = True
         self._mutex = threading.Lock()
         self._registry = known = registry()
         self._users = [ref(user, known.changed.set)]

@@ -20,12 +20,3 @@ class Order(models.Model):
 
     def __str__(self) -> str:
         return f"Order {self.pk}"
-
-
-class NaiveLock(models.Model):
-    """The table of the comparison's home-made row lock. django_dlock does not use it."""
-
-    name = models.CharField(max_length=100, unique=True)
-
-    def __str__(self) -> str:
-        return self.name
