@@ -108,7 +108,7 @@ class Backend(ABC):
             return HEARTBEAT
         pause = max(self.shortest_turn * refusal.ahead, stalled / 10)
         pause = min(pause, LONGEST_POLL * (refusal.ahead + 1))
-        return min(max(pause, SHORTEST_POLL * len(self.waiters.events)), HEARTBEAT)
+        return min(max(pause, SHORTEST_POLL * len(self.waiters.lines)), HEARTBEAT)
 
     def release_later(self, bid: Bid, delay: float = 0) -> None:
         self.retries.add(bid, partial(self.release, bid), delay)

@@ -4,7 +4,7 @@ A name's record is a list of entries in arrival order, holders and waiters alike
 *admitted* when it can hold together with every entry before it, and an admitted waiter becomes a
 holder the next time it asks. Locks, semaphores and readers differ only in what "together" means.
 
-Waiters are leased like holders, so the dead expire side by side, not one after another.
+Waiters expire as holders do, so the dead go side by side, not one after another.
 Stored times are microseconds on the store's clock.
 """
 
@@ -14,6 +14,8 @@ from typing import NamedTuple
 from django_dlock.errors import LockUnavailable
 
 SECOND = 1_000_000
+#: For how many seconds a silent waiter keeps its place.
+WAITER_TTL = 2.5
 #: A waiter's expiry moves only by this much or more, which keeps polling read-only.
 LEAST_EXTENSION = 700_000
 #: A refusal counts no more waiters than this, so a long queue costs no more than a short one.

@@ -8,12 +8,12 @@ from itertools import islice
 
 from django_dlock.runtime.events import Event
 from django_dlock.runtime.process import new_token, now, per_process, spawn
-from django_dlock.runtime.workers import BACKGROUND, on_behalf_of
+from django_dlock.runtime.workers import BACKGROUND, never_blocks, on_behalf_of
 from django_dlock.signals import logger
 
 #: So many of a process's waiters for one name stand in the store's queue. The others wait in the
 #: process, and join it by the time at which they first asked.
-PLACES = 8
+MOST_QUEUED = 8
 #: How long a listener outlives the last waiter.
 LINGER = 10.0
 RETRY_PAUSE = 1.0
@@ -28,31 +28,31 @@ class Waiters:
         self.inbox = new_token()[:12]
         self.events: dict[str, Event] = {}
         #: For each lock, the same events in arrival order.
-        self._lines: dict[Hashable, dict[str, Event]] = {}
+        self.lines: dict[Hashable, dict[str, Event]] = {}
         self._mutex = threading.RLock()
 
     def join(self, lock: Hashable, token: str) -> Event:
         with self._mutex:
-            event = self._lines.setdefault(lock, {})[token] = self.events[token] = Event()
+            event = self.lines.setdefault(lock, {})[token] = self.events[token] = Event()
         return event
 
     def has_place(self, lock: Hashable, token: str) -> bool:
-        line = self._lines.get(lock, ())
-        if len(line) <= PLACES:
+        line = self.lines.get(lock, ())
+        if len(line) <= MOST_QUEUED:
             return True
         with self._mutex:
-            return token in islice(line, PLACES)
+            return token in islice(line, MOST_QUEUED)
 
     def leave(self, lock: Hashable, token: str) -> None:
         """It is safe to repeat."""
         with self._mutex:
             self.events.pop(token, None)
-            line = self._lines.get(lock, {})
+            line = self.lines.get(lock, {})
             line.pop(token, None)
             if not line:
-                self._lines.pop(lock, None)
-            elif len(line) >= PLACES:
-                next(islice(line.values(), PLACES - 1, None)).set()
+                self.lines.pop(lock, None)
+            elif len(line) >= MOST_QUEUED:
+                next(islice(line.values(), MOST_QUEUED - 1, None)).set()
 
     def wake(self, token: str) -> None:
         if event := self.events.get(token):
@@ -87,6 +87,7 @@ class Listener:
 
     def _listen(self) -> None:
         on_behalf_of.set(BACKGROUND)
+        never_blocks.set(True)
         if not self._running.acquire(blocking=False):
             return
         try:

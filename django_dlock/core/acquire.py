@@ -68,7 +68,8 @@ def _wait_for(grant: Grant, give_up: float) -> Flow[None]:
     backend, name = grant.backend, grant.name
     lock, token = (backend, name), grant.bid.token
     woken = backend.waiters.join(lock, token)
-    answered, moved, ahead, was_late = -math.inf, 0.0, -1, False
+    answered = -math.inf  # So a first bid rides out no outage.
+    moved, ahead, was_late = 0.0, -1, False
     while True:
         patient = now() < give_up
         stay = patient and backend.waiters.has_place(lock, token)
@@ -82,7 +83,7 @@ def _wait_for(grant: Grant, give_up: float) -> Flow[None]:
         answered = now()
 
         if refusal is None:
-            # The lease counts from before the request. If little of it is left, ask once more.
+            # The ttl counts from before the request. If little of it is left, ask once more.
             left = grant.deadline - answered
             if left > (0 if was_late else grant.ttl * 2 / 3):
                 backend.waiters.leave(lock, token)
@@ -100,6 +101,7 @@ def _wait_for(grant: Grant, give_up: float) -> Flow[None]:
             yield Wait(woken, min(pause, refusal.expires_in / SECOND + 0.001, give_up - answered))
         else:  # Until one of this process's earlier waiters has left the store's queue.
             yield Wait(woken, give_up - answered)
+            answered = now()
         was_late = refusal is None
 
 

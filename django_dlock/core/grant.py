@@ -20,18 +20,18 @@ from django.core.exceptions import ImproperlyConfigured
 from django.dispatch import Signal
 
 from django_dlock.backends.base import Backend, Call
-from django_dlock.backends.rules import Bid, Refusal
+from django_dlock.backends.rules import WAITER_TTL, Bid, Refusal
+from django_dlock.backends.server import Server
 from django_dlock.core.holder import with_kind
 from django_dlock.errors import LockLost, LockUnavailable
 from django_dlock.runtime.events import Event
 from django_dlock.runtime.flows import Flow
 from django_dlock.runtime.process import new_token, now, per_process
+from django_dlock.runtime.workers import never_blocks
 from django_dlock.signals import announce, lock_acquired, lock_lost, lock_released, logger
 
-#: The part of a lease that we rely on. The rest allows for a store whose clock runs faster.
+#: The part of a ttl that we rely on. The rest allows for a store whose clock runs faster.
 TRUSTED = 0.99
-#: How long a silent waiter keeps its place.
-PLACE = 2.5
 #: A bid that got no answer may reach the store after its release. So that is repeated this late.
 SECOND_RELEASE = 1.0
 
@@ -60,7 +60,7 @@ class Grant:
     granted = deadline = due = inf
     #: From max_hold, and from min_hold or a commit that may still be on its way.
     _ends_at, _kept_until = inf, -inf
-    ended = _lost = _reported = _expires_if_dropped = False
+    ended = _lost = _reported = _expires_if_dropped = _renewal_failed = False
     #: Whether the store may have its entry, and whether a bid went unanswered.
     _in_store = _unanswered = False
     #: What the store said to its release.
@@ -81,7 +81,7 @@ class Grant:
     def ask(self, stay: bool) -> Refusal | None:
         """Send the bid. If it is refused, it stays in the store's queue or not."""
         bid, sent, unanswered = self.bid, now(), self._unanswered
-        bid.queue_for = PLACE if stay else 0
+        bid.queue_for = WAITER_TTL if stay else 0
         self._in_store = self._unanswered = self.backend.used = True
         answer = self.backend.acquire(bid)
         self._unanswered = unanswered
@@ -116,8 +116,16 @@ class Grant:
         """Whether this is a forked child's copy, which it may neither use nor free."""
         return self._registry.pid != os.getpid()
 
+    @property
+    def server(self) -> Server:
+        return self.backend.server(self.name)
+
     def users(self) -> list[User]:
-        return [user for each in self._users if (user := each()) and user.active]
+        while True:
+            known = self._users
+            active = [user for each in known if (user := each()) and user.active]
+            if known is self._users:  # Or another thread has passed it on to a user that we missed.
+                return active
 
     def add_user(self, user: User) -> None:
         self._users = [ref(each, self._registry.changed.set) for each in {*self.users(), user}]
@@ -140,6 +148,11 @@ class Grant:
     def keep_until(self, moment: float) -> None:
         self._kept_until = max(self._kept_until, moment)
 
+    def is_due(self, moment: float) -> bool:
+        """Renewing a little early gathers grants into few batches."""
+        early = 0 if self._renewal_failed else self.ttl / 12
+        return self.due < self.deadline and self.due - early <= moment
+
     def renewal(self, moment: float) -> Bid:
         term = min(self.ttl, self._ends_at - moment)
         self.bid.ttl = max(term, self._kept_until - moment, 0.001)
@@ -149,6 +162,7 @@ class Grant:
         """`sent` is from before the request, so our deadline comes before the store's."""
         if self.ended or self.lost:
             return
+        self._renewal_failed = answer is None
         if answer is None:
             self.due = min(now() + min(self.ttl / 10, 0.5), self.deadline)
         elif not answer:
@@ -173,13 +187,13 @@ class Grant:
 
     # Ending.
 
-    def release(self, in_background: bool = False) -> Flow[None]:
-        """Free the name. An unreachable store is no error: the work is done, and it will expire."""
-        moment, was_ended = now(), self.ended
+    def release(self, in_background: bool = False) -> Flow[bool]:
+        """Free the name, and say whether that failed. It is no error: the work is done."""
+        moment, was_ended, failed = now(), self.ended, False
         self._lost |= not was_ended and moment > self.deadline
         self.ended = True
         try:
-            if in_background:
+            if in_background or never_blocks.get():
                 self._free_later()
             else:
                 yield Call(self.backend, self.name, self._free)
@@ -189,10 +203,12 @@ class Grant:
             if not isinstance(error, LockUnavailable | ImproperlyConfigured):
                 raise
             logger.warning("Could not release the lock %r yet: %r", self.name, str(error))
+            failed = True
         if self._lost:
             self.report_loss()
         if self.granted < inf and lock_released.receivers and not was_ended:
             self.announce(lock_released, held=moment - self.granted)
+        return failed
 
     def abandon(self) -> Flow[None]:
         """For the renewer, when it finds no active user."""
@@ -238,6 +254,9 @@ class Grant:
 
 def release_unused(grants: Iterable[Grant], in_background: bool = False) -> Flow[None]:
     """If this is interrupted, the renewer finds the rest."""
+    failing: list[Server] = []  # Each is waited for only once.
     for grant in grants:
         if not grant.users():
-            yield from grant.release(in_background)
+            later = in_background or (bool(failing) and grant.server in failing)
+            if (yield from grant.release(later)):
+                failing.append(grant.server)

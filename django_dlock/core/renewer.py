@@ -15,7 +15,7 @@ from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.events import Wait
 from django_dlock.runtime.flows import run
 from django_dlock.runtime.process import now, per_process, spawn
-from django_dlock.runtime.workers import BACKGROUND, Workers, on_behalf_of
+from django_dlock.runtime.workers import BACKGROUND, Workers, never_blocks, on_behalf_of
 from django_dlock.signals import logger
 
 TICK = 1.0
@@ -43,6 +43,7 @@ class Renewer:
 
     def _run(self) -> None:
         on_behalf_of.set(BACKGROUND)
+        never_blocks.set(True)
         while True:
             self._registry.next_look = math.inf  # So that a grant that comes meanwhile says so.
             next_look = now() + TICK
@@ -64,13 +65,12 @@ class Renewer:
                 continue
             elif grant.lost:
                 lost.append(grant)
-            # Renewing a little early gathers leases into few batches.
-            elif grant.due < grant.deadline and grant.due - grant.ttl / 12 <= moment:
+            elif grant.is_due(moment):
                 due.append(grant)
                 soonest = min(soonest, grant.deadline)
             else:
                 soonest = min(soonest, grant.due)
-        for key, batch in grouped(due, lambda g: (g.backend, g.backend.server(g.name))).items():
+        for key, batch in grouped(due, lambda g: (g.backend, g.server)).items():
             self._start((key, "renew"), renew, batch)
         if unused or lost:  # Not here, because it calls the receivers of signals.
             self._start("end", _end, unused, lost)

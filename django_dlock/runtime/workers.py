@@ -18,6 +18,8 @@ IDLE_TIMEOUT = 10.0
 BACKGROUND = 0
 #: The thread on whose behalf one of our own threads is working.
 on_behalf_of: ContextVar[int] = ContextVar("dlock_on_behalf_of")
+#: Set on the threads that others wait for. A finaliser may release a lock on any thread.
+never_blocks = ContextVar("dlock_never_blocks", default=False)
 
 Job = Callable[[], object]
 

@@ -226,6 +226,14 @@ def test_the_model_finds_a_flaw_however_slow_the_machine(
         follow_the_model()
 
 
+@pytest.mark.parametrize("mode", sorted(set(MODES)))
+def test_a_transfer_is_safe_to_send_twice(store, mode):
+    backend, bid = get_backend("default"), Bid("a", new_token(), HOUR, "[]", *mode)
+    bid.fence = backend.acquire(bid)
+    successor = bid.successor(new_token(), HOUR, "[]")
+    assert [backend.transfer(bid, successor) for _ in range(2)] == [True, True]
+
+
 def test_a_long_queue_is_counted_only_so_far(store):
     backend = get_backend("default")
     bids = [Bid("a", new_token(), HOUR, "[]", queue_for=PLACE) for _ in range(MOST_AHEAD + 5)]

@@ -1,17 +1,19 @@
 """A store that is down, silent or cut off."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.base import Backend
-from django_dlock.core.grant import registry
+from django_dlock.core.grant import Grant, registry
+from django_dlock.core.settings import get_backend
 from lab import wait_until
 from tests.support.children import in_thread
 from tests.support.locks import hold, is_free, until_lost
-from tests.support.looking import until_refused
+from tests.support.looking import renew_in, until_refused
 
 
 def test_a_store_that_is_down_is_unavailable_and_the_body_does_not_run(link):
@@ -104,6 +106,30 @@ def test_a_failed_release_stops_renewal_and_is_tried_again(link):
     assert link.store.size() == 1
     link.heal()
     wait_until(lambda: link.store.size() == 0, "the release", 20)
+
+
+def test_renewals_that_fail_are_repeated_with_a_pause(link, monkeypatch):
+    sent, renewed = [], Grant.renewed
+    monkeypatch.setattr(Grant, "renewed", lambda *args: sent.append(args[1]) or renewed(*args))
+    with distributed_lock("a") as lease:
+        link.cut()
+        renew_in(0, lease)
+        wait_until(lambda: len(sent) >= 3, "three attempts")
+        link.heal()
+    assert sent[2] - sent[0] >= 1
+
+
+def test_a_lock_on_many_keys_waits_for_a_failing_store_only_once(link, monkeypatch):
+    backend, ours, asked = get_backend("default"), threading.get_ident(), []
+    release = backend.release
+    monkeypatch.setattr(
+        backend, "release", lambda bid: asked.append(threading.get_ident()) or release(bid)
+    )
+    with distributed_lock(list("abcde")):
+        link.cut()
+    assert asked.count(ours) == 1
+    link.heal()
+    wait_until(lambda: link.store.size() == 0, "the releases", 20)
 
 
 def test_a_waiter_rides_out_a_short_outage(link, child):

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
-from django_dlock.core.grant import PLACE, Grant, registry
+from django_dlock.backends.rules import SECOND, WAITER_TTL
+from django_dlock.core.grant import Grant, registry
 from django_dlock.core.settings import get_backend
 from lab import Redis, wait_until
 from tests.support import stores
@@ -24,7 +25,7 @@ def test_a_first_waiter_that_stops_keeps_the_name_only_for_its_place(shared_stor
         getattr(first, fate)()
     until_settled()
     for record in get_backend("default").read("a").values():
-        assert all(entry.expires - record.now <= PLACE * 1e6 for entry in record.entries)
+        assert all(entry.expires - record.now <= WAITER_TTL * SECOND for entry in record.entries)
     take_and_release("a", wait=3)
 
 

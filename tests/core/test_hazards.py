@@ -12,11 +12,12 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 import pytest
 import uvloop
 from django.core.management import call_command
+from django.db import transaction
 
-from django_dlock import Lease, LockLost, distributed_lock, held_locks
+from django_dlock import Lease, LockLost, LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.database.backend import CONNECTIONS
 from django_dlock.backends.database.mysql import MySQLConnection
-from django_dlock.backends.waiters import Listener, waiters
+from django_dlock.backends.waiters import Listener, Waiters, waiters
 from django_dlock.core import renewer
 from django_dlock.core.settings import get_backend
 from django_dlock.runtime.events import Wait
@@ -251,3 +252,58 @@ def test_a_listener_that_starts_late_wakes_those_who_may_have_missed_a_message()
     finally:
         waiters().leave("lock", "token")
         listener.close()
+
+
+def test_a_lock_that_passes_to_its_transaction_while_the_renewer_looks_is_still_in_use(
+    memory_store, sqlite, monkeypatch
+):
+    with transaction.atomic():
+        lease = distributed_lock("a").acquire()
+        active = Lease.active
+
+        def released_meanwhile(self):
+            if self is not lease or threading.current_thread().name == "dlock-renewer":
+                return active.fget(self)
+            monkeypatch.setattr(Lease, "active", active)
+            lease.release()
+            return False
+
+        monkeypatch.setattr(Lease, "active", property(released_meanwhile))
+        assert lease.grants[0].users()
+
+
+def test_a_finaliser_may_release_a_lock_on_the_listeners_thread(servers, use_store, monkeypatch):
+    store = use_store(stores.make_store("postgres", servers))
+    lease, wake = distributed_lock("a").acquire(), Waiters.wake
+    wait_until(get_backend("default").wakes_waiters, "the listener")
+    monkeypatch.setattr(
+        Waiters, "wake", lambda self, token: lease.release() if token == "x" else wake(self, token)
+    )
+    store.tables[0](f"NOTIFY dlock_{waiters().inbox}, 'x'")
+    until_free("a")
+
+
+def test_a_waiter_that_has_slept_in_the_process_still_rides_out_an_outage(
+    memory_store, monkeypatch
+):
+    backend, failures = get_backend("default"), [LockUnavailable("Down.")]
+    acquire, has_place = backend.acquire, [False]
+
+    def fail_once(bid):
+        if has_place[0] and failures:
+            raise failures.pop()
+        return acquire(bid)
+
+    monkeypatch.setattr(backend, "acquire", fail_once)
+    monkeypatch.setattr(backend, "outage", 1)
+    monkeypatch.setattr(Waiters, "has_place", lambda *_: has_place[0])
+    with distributed_lock("a"):
+        waiter = in_thread(distributed_lock("a", wait=None).acquire)
+        asleep = wait_until(
+            lambda: [each for each in waiters().events.copy().values() if each.wake], "its sleep"
+        )
+        time.sleep(backend.outage)
+        has_place[0] = True
+    asleep[0].set()
+    waiter.result(30).release()
+    assert not failures

@@ -12,12 +12,12 @@ from django.db import connections, router
 from django.db.utils import load_backend
 
 from django_dlock.backends.base import Alias, Backend, canonical_host
-from django_dlock.backends.database import postgresql, table
+from django_dlock.backends.database import bulk, postgresql
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.mysql import MySQLConnection
+from django_dlock.backends.database.operation import Operation
 from django_dlock.backends.database.postgresql import PostgreSQLConnection
 from django_dlock.backends.database.sqlite import SQLiteConnection
-from django_dlock.backends.database.table import Operation
 from django_dlock.backends.pool import Pool
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.backends.waiters import Listener, Subscription
@@ -72,7 +72,7 @@ class DatabaseBackend(Backend):
         return self._call(bid.name, lambda db: Operation(db, bid).release())
 
     def renew(self, bids: list[Bid]) -> list[bool | None]:
-        return self._call(None, lambda db: table.renew(db, bids))
+        return self._call(None, lambda db: bulk.renew(db, bids))
 
     def transfer(self, bid: Bid, successor: Bid) -> bool:
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
@@ -81,12 +81,12 @@ class DatabaseBackend(Backend):
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
 
     def read(self, name: str | None = None) -> dict[str, Record]:
-        return self._call(name or "", lambda db: table.read(db, name))
+        return self._call(name or "", lambda db: bulk.read(db, name))
 
     def sweep(self) -> None:
         # Only while in use: between a user's tests the database may be out of bounds, or gone.
         if self._pool.is_open and self._name == self._settings["NAME"]:
-            self._call("", table.sweep)
+            self._call("", bulk.sweep)
 
     def wakes_waiters(self) -> bool:
         return self._notifies and self._listener.listening()

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from django_dlock.backends.database.connection import Connection, driver_and_parameters
-from django_dlock.backends.database.sql import in_dialect, insert_lock
+from django_dlock.backends.database.sql import JOINABLE, STILL_WAITING, in_dialect, insert_lock
 from django_dlock.backends.server import TIMEOUT
 
 DEADLOCK, NO_SUCH_TABLE, RECORD_CHANGED = 1213, 1146, 1020
@@ -21,6 +21,10 @@ class MySQLConnection(Connection):
         # UTC, since NOW() follows the session's time zone.
         now="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
         insert_lock=insert_lock("INSERT IGNORE", "0", "FROM DUAL"),
+        join_sharers="UPDATE {locks} l, {entries} e SET l.owner = %(owner)s, l.fence = %(fence)s, "
+        "l.expires = greatest(l.expires, %(expires)s, %(fence)s), e.state = 'H', "
+        "e.expires = %(expires)s, e.since = %(since)s, e.fence = %(fence)s "
+        f"WHERE {JOINABLE} AND {STILL_WAITING}",
         draw_fence="UPDATE {locks} SET fence = LAST_INSERT_ID(greatest(fence, {now})) "
         "WHERE digest = %(digest)s AND owner = %(token)s",
     )

@@ -10,23 +10,30 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
-from zlib import crc32
 
 from django_dlock.backends.database.connection import Connection, Result, driver_and_parameters
-from django_dlock.backends.database.sql import STATEMENTS, in_dialect, insert_lock
+from django_dlock.backends.database.sql import (
+    JOINABLE,
+    PROMOTION,
+    STATEMENTS,
+    STILL_WAITING,
+    in_dialect,
+    insert_lock,
+)
 from django_dlock.backends.server import TIMEOUT
 from django_dlock.backends.waiters import Subscription, waiters
 from django_dlock.runtime.process import new_token, now, per_process
 
-# Statements that may insert a name's row take turns, so a fence drawn before the row is won cannot
-# be older than one given out meanwhile. The turn ends with the statement.
-TURN = "FROM (SELECT {now} AS moment FROM pg_advisory_xact_lock(1684827491, %(turn)s)) AS turn"
+# Statements that may grant a name take turns, so a fence drawn before the row is won cannot be
+# older than one given out meanwhile. The turn ends with the statement.
+TURN = "pg_advisory_xact_lock(1684827491, %(turn)s)"
+MOMENT = f"FROM (SELECT {{now}} AS moment FROM {TURN}) AS turn"
 NOTIFY_FIRST = (
     "(SELECT pg_notify('dlock_' || inbox, token) FROM (SELECT inbox, token FROM {entries} "
     "WHERE digest = %(digest)s AND state = 'W' AND expires > {now} "
     "ORDER BY since, token LIMIT 1) AS first)"
 )
-INSERT_LOCK = f"{insert_lock('INSERT', 'moment', TURN)} ON CONFLICT DO NOTHING RETURNING fence"
+INSERT_LOCK = f"{insert_lock('INSERT', 'moment', MOMENT)} ON CONFLICT DO NOTHING RETURNING fence"
 NO_FLUSH = "set_config('synchronous_commit', 'off', true)"
 END_STATEMENTS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -46,6 +53,11 @@ class PostgreSQLConnection(Connection):
         insert_lock=INSERT_LOCK,
         insert_lock_and_leave_queue=f"WITH won AS ({INSERT_LOCK}), gone AS "
         f"({STATEMENTS['leave_queue']} AND EXISTS (SELECT FROM won)) SELECT fence FROM won",
+        update_lock=f"{STATEMENTS['update_lock']} AND {TURN} IS NOT NULL",
+        join_sharers="WITH joined AS (UPDATE {locks} l SET owner = %(owner)s, fence = %(fence)s, "
+        "expires = greatest(l.expires, %(expires)s, %(fence)s) "
+        f"WHERE {JOINABLE} AND {TURN} IS NOT NULL RETURNING 1) UPDATE {{entries}} e "
+        f"SET {PROMOTION} WHERE {STILL_WAITING} AND EXISTS (SELECT FROM joined)",
         release_alone=f"{STATEMENTS['release_alone']} RETURNING {NOTIFY_FIRST}",
         wake_first_waiter=f"SELECT {NOTIFY_FIRST}, {NO_FLUSH}",
     )
@@ -70,8 +82,11 @@ class PostgreSQLConnection(Connection):
             self.run("SELECT set_config('role', %(role)s, false)", {"role": role})
         if direct:
             self.run(f"SET statement_timeout = {int(TIMEOUT * 1000)}")
-        if direct and hasattr(self.raw, "pgconn"):
-            self.raw.prepare_threshold = 0
+            if hasattr(self.raw, "pgconn"):
+                self.raw.prepare_threshold = 0
+                self.raw.add_notify_handler(_wake)
+            else:  # psycopg2
+                self.raw.notifies = SimpleNamespace(append=_wake)
 
     @staticmethod
     def is_conflict(error: Exception) -> bool:
@@ -82,7 +97,6 @@ class PostgreSQLConnection(Connection):
         return sqlstate(error) == UNDEFINED_TABLE
 
     def insert_lock(self, values: dict[str, Any], statement: str = "insert_lock") -> int:
-        values["turn"] = crc32(values["digest"].encode()) >> 1
         rows = self.execute(statement, values).rows
         return rows[0][0] if rows else 0
 
@@ -115,10 +129,6 @@ class PostgreSQLConnection(Connection):
 
     def listen(self) -> Subscription:
         """Run LISTEN now. The subscription then shares the connection with its statements."""
-        if hasattr(self.raw, "pgconn"):
-            self.raw.add_notify_handler(_wake)
-        else:
-            self.raw.notifies = SimpleNamespace(append=_wake)  # psycopg2
         self.run(f"LISTEN dlock_{waiters().inbox}")
         return self._receive()
 

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
-from django_dlock.backends.rules import HELD, WAITING, Entry, Record, is_exclusive, parse_entries
-
-#: The versions of a lock's row: its holders are in the row itself, or in the table of entries.
-IN_ROW, SHARED = 1, 2
+from django_dlock.backends.database.sql import IN_ROW, SHARED
+from django_dlock.backends.rules import HELD, Entry, Record, is_exclusive, parse_entries
 
 
 class LockRow(NamedTuple):
     version: int
     #: IN_ROW: the token of a holder that is alone, whose expiry is then the row's.
-    #: SHARED: the last holder to come in whose place had to be counted. It is never empty.
+    #: SHARED: drawn at random, and then the token of the last holder with a limit to come in.
     owner: str
     fence: int
     expires: int
@@ -39,35 +37,26 @@ class LockRow(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, results: Sequence[Sequence[Any]], bidder: str | None = None) -> None:
-        """`results` are those of a read statement, for one name. `bidder` is about to ask."""
+    def __init__(self, results: Sequence[Sequence[Any]]) -> None:
+        """`results` are those of a read statement, for one name."""
         _name, now, *lock = next(row[:7] for row in results if row[1] is not None)
         self.lock = None if lock[0] is None else LockRow(*lock)
         self.is_shared = self.lock is not None and self.lock.version == SHARED
         self.in_lock = self.lock.parse() if self.lock else []
         #: The entries that have rows of their own, each with a copy that no rule changes.
         self.rows: dict[Entry, Entry] = {}
-        sharers, waiters, in_lock = [], [], {entry.token for entry in self.in_lock}
+        others, in_lock = [], {entry.token for entry in self.in_lock}
         for token, state, expires, since, fence, shared, *more, many in (r[7:] for r in results):
             if token is None or token in in_lock or not many:
                 continue
             entry = Entry(token, state, expires, since, fence, bool(shared), *more)
-            stored = copy(entry)
-            # A sharer writes its own row first and the lock's row second, which may fail. So its
-            # row proves nothing to itself, nor to others unless the lock's row is shared.
-            if token == bidder and state == HELD:
-                entry.state, entry.expires = WAITING, min(expires, now + 1)
-            if not entry.holds:
-                waiters.append(entry)
-            elif self.is_shared:
-                sharers += [entry] * many
-            else:
-                continue
             if token:
-                self.rows[entry] = stored
-        waiters.sort(key=lambda entry: (entry.since, entry.token))
+                self.rows[entry] = copy(entry)
+            if self.is_shared or not entry.holds:
+                others += [entry] * many
+        others.sort(key=lambda entry: (not entry.holds, entry.since, entry.token))
         fence = self.lock.fence if self.lock else 0
-        self.record = Record(now, fence, self.in_lock + sharers + waiters)
+        self.record = Record(now, fence, self.in_lock + others)
 
     def belong_in_lock(self) -> set[Entry]:
         """The entries that the lock's row has to have, once a rule has changed the record."""

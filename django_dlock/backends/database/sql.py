@@ -5,9 +5,14 @@ import hashlib
 LOCKS, ENTRIES = "django_dlock_lock", "django_dlock_entry"
 LOCK_COLUMNS = "version, owner, fence, expires, entries"
 ENTRY_COLUMNS = "token, state, expires, since, fence, shared, places, ttl, inbox, holder"
+#: The versions of a lock's row: its holders are in the row itself, or in the table of entries.
+IN_ROW, SHARED = 1, 2
 
 #: Readers without a limit that hold the name, other than the caller. They can be many.
-CROWD = "e.state = 'H' AND e.places = 0 AND e.expires > {now} AND e.token <> %(token)s"
+CROWD = (
+    "e.state = 'H' AND e.places = 0 AND e.expires > {now} "
+    "AND e.token <> %(token)s AND e.token <> %(successor)s"
+)
 #: A lock's row beside each of its entries, and how many entries that one stands for.
 SELECT = (
     "SELECT l.name, {now}, l.version, l.owner, l.fence, l.expires, l.entries, e.token, e.state, "
@@ -32,6 +37,13 @@ LOCK_UNCHANGED = (
     "AND expires = %(old_expires)s AND entries = %(old_entries)s"
 )
 ENTRY_UNCHANGED = "token = %(old_token)s AND state = %(old_state)s AND expires = %(old_expires)s"
+#: The parts of "join_sharers", which each vendor has its own way to make one statement.
+JOINABLE = (
+    f"l.digest = %(digest)s AND l.version = {SHARED} AND l.owner = %(old_owner)s "
+    "AND l.fence <= %(highest)s"
+)
+STILL_WAITING = "e.token = %(token)s AND e.state = 'W'"
+PROMOTION = "state = 'H', expires = %(expires)s, since = %(since)s, fence = %(fence)s"
 
 
 def _assignments(columns: str) -> str:
@@ -39,9 +51,10 @@ def _assignments(columns: str) -> str:
 
 
 STATEMENTS = {
-    # The short path, for a free name. Each vendor adds "insert_lock".
+    # Each vendor adds "insert_lock" and "join_sharers". This is the short path out.
     "release_alone": "DELETE FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s "
-    "AND version = 1 AND expires > {now} AND fence <= {now} AND %(fence)s <= {now}",
+    "AND expires > {now} AND fence <= {now} AND %(fence)s <= {now} "
+    f"AND version = {IN_ROW}",
     # Reading.
     "read_all": SELECT + "FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest",
     "read_one": READ_ONE,
@@ -49,9 +62,9 @@ STATEMENTS = {
     # Writing, on condition that what was read still stands.
     "update_lock": f"UPDATE {{locks}} SET {_assignments(LOCK_COLUMNS)} WHERE {LOCK_UNCHANGED}",
     "delete_lock": f"DELETE FROM {{locks}} WHERE {LOCK_UNCHANGED}",
-    "extend_shared": "UPDATE {locks} SET owner = %(owner)s, fence = {greatest}(fence, %(fence)s), "
+    "extend_shared": "UPDATE {locks} SET fence = {greatest}(fence, %(fence)s), "
     "expires = {greatest}(expires, %(expires)s) "
-    "WHERE digest = %(digest)s AND version = 2 AND owner = %(old_owner)s AND fence <= %(highest)s",
+    f"WHERE digest = %(digest)s AND version = {SHARED}",
     "insert_entry": f"INSERT INTO {{entries}} (digest, {ENTRY_COLUMNS}) VALUES (%(digest)s, "
     + ", ".join(f"%({column})s" for column in ENTRY_COLUMNS.split(", "))
     + ")",
@@ -61,9 +74,9 @@ STATEMENTS = {
     # Many rows at once. A list stands for its items.
     "owners": "SELECT owner FROM {locks} WHERE digest IN %(digests)s",
     "renew_alone": "UPDATE {locks} SET expires = {now} + %(ttl)s WHERE expires > {now} "
-    "AND version = 1 AND digest IN %(digests)s AND owner IN %(tokens)s",
+    f"AND version = {IN_ROW} AND digest IN %(digests)s AND owner IN %(tokens)s",
     "renew_shared": "UPDATE {locks} SET expires = {greatest}(expires, {now} + %(ttl)s) "
-    "WHERE version = 2 AND digest IN %(digests)s",
+    f"WHERE version = {SHARED} AND digest IN %(digests)s",
     "renew_entries": "UPDATE {entries} SET expires = {now} + %(ttl)s WHERE expires > {now} "
     "AND state = 'H' AND token IN %(tokens)s",
     "expired_locks": "SELECT digest FROM {locks} WHERE expires < {now} LIMIT %(most)s",

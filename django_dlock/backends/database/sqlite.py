@@ -17,7 +17,15 @@ from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
 from django_dlock.backends.database.connection import Connection, Result
-from django_dlock.backends.database.sql import ENTRIES, LOCKS, in_dialect, insert_lock
+from django_dlock.backends.database.sql import (
+    ENTRIES,
+    JOINABLE,
+    LOCKS,
+    PROMOTION,
+    STILL_WAITING,
+    in_dialect,
+    insert_lock,
+)
 from django_dlock.backends.server import TIMEOUT
 from django_dlock.runtime.process import now
 
@@ -49,6 +57,11 @@ CREATE INDEX IF NOT EXISTS queue ON {ENTRIES} (digest, since);
 CREATE TABLE IF NOT EXISTS clock AS SELECT 0 AS floor;
 CREATE TRIGGER IF NOT EXISTS inserted AFTER INSERT ON {LOCKS} {ADVANCE};
 CREATE TRIGGER IF NOT EXISTS granted AFTER UPDATE OF fence ON {LOCKS} {ADVANCE};
+CREATE TRIGGER IF NOT EXISTS joined AFTER UPDATE OF state ON {ENTRIES}
+WHEN old.state = 'W' AND new.state = 'H' BEGIN
+    UPDATE {LOCKS} SET owner = CASE new.places WHEN 0 THEN owner ELSE new.token END,
+    fence = new.fence, expires = max(expires, new.expires, new.fence) WHERE digest = new.digest;
+END;
 """
 
 #: One statement at a time, and none while the process forks.
@@ -81,6 +94,9 @@ class SQLiteConnection(Connection):
             now=NOW,
             greatest="max",
             insert_lock=insert_lock("INSERT OR IGNORE", "{now}", ""),
+            # The trigger "joined" changes the lock's row.
+            join_sharers=f"UPDATE {{entries}} AS e SET {PROMOTION} WHERE {STILL_WAITING} "
+            f"AND EXISTS (SELECT 1 FROM {{locks}} l WHERE {JOINABLE})",
             read_fence="SELECT fence FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s",
         ).items()
     }

@@ -11,7 +11,7 @@ from django_dlock.backends.quorum.election import Election
 from django_dlock.backends.quorum.member import Member, Vote
 from django_dlock.backends.quorum.poll import Poll
 from django_dlock.backends.quorum.records import merge
-from django_dlock.backends.rules import Answer, Bid, Record
+from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import now, per_process
 
@@ -105,6 +105,13 @@ class QuorumBackend(Backend):
 
     def wakes_waiters(self) -> bool:
         return sum(member.backend.wakes_waiters() for member in self._members) >= self._majority
+
+    def pause(self, refusal: Refusal, stalled: float) -> float:
+        """If enough members wake the waiter, it does not poll for the others."""
+        backends = [member.backend for member in self._members]
+        waking = [backend for backend in backends if backend.wakes_waiters()]
+        enough = len(waking) >= self._majority
+        return min(backend.pause(refusal, stalled) for backend in (waking if enough else backends))
 
     def _needed(self, bid: Bid) -> int:
         """So many that any `limit + 1` holders would have a member in common."""

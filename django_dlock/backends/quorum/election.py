@@ -42,7 +42,7 @@ class Election:
         lagging = [vote for vote, own in grants.items() if own < floor]
         missing = self._needed - len(grants) + len(lagging)
         if missing > 0:
-            poll = Poll(bid.name, lagging, lambda vote: vote.transfer(fence, vote))
+            poll = Poll(bid.name, lagging, lambda vote: vote.raise_fence(fence))
             if sum(poll.until(lambda raised: sum(raised) >= missing, missing).values()) < missing:
                 return None
         return fence

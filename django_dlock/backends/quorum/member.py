@@ -88,12 +88,15 @@ class Vote:
             self.backend.release_later(self.bid)
 
     def transfer(self, fence: int, successor: "Vote") -> bool:
-        """A holder that passes its place to itself leaves its fence on record."""
         self.bid.fence = fence
         return self.backend.transfer(self.bid, successor.bid)
+
+    def raise_fence(self, fence: int) -> bool:
+        """A holder that transfers the lock to itself leaves its fence on record."""
+        return self.transfer(fence, self)
 
     def restore(self, fence: int) -> bool:
         """Give the member a valid lease that it lacks."""
         if self.withdrawn or self.unanswered_release:
             return False
-        return isinstance(self.acquire(0, FIRST), int) and self.transfer(fence, self)
+        return isinstance(self.acquire(0, FIRST), int) and self.raise_fence(fence)

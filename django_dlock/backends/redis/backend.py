@@ -48,11 +48,11 @@ class RedisBackend(Backend):
         self._cluster = Cluster(config) if alias.options.get("cluster") else None
         if config.sentinel or self._cluster:
             self.outage = FAILOVER
-        self._place = lru_cache(maxsize=256)(self._find_place)
+        self._address = lru_cache(maxsize=256)(self._find_address)
         self._listener = Listener(self._subscribe)
 
     def acquire(self, bid: Bid) -> Answer:
-        key, field = self._place(bid.name)
+        key, field = self._address(bid.name)
         terms = _terms(bid.shared, bid.limit, bid.ttl, self.waiters.inbox, bid.holder)
         place = b"%d %d" % (bid.since, bid.queue_for * SECOND)
         self._locate(key).refuse_eviction()
@@ -70,7 +70,7 @@ class RedisBackend(Backend):
         return Refusal(since, expires_in, ahead, holder.decode())
 
     def release(self, bid: Bid) -> bool:
-        key, field = self._place(bid.name)
+        key, field = self._address(bid.name)
         call = key, b"release", field, bid.token, b"%d" % bid.fence
         if not self._config.sentinel:
             return bool(self._one(Primary.send, *call))
@@ -81,10 +81,12 @@ class RedisBackend(Backend):
 
     def renew(self, bids: list[Bid]) -> list[bool | None]:
         calls, batches = [], []
-        for key, group in grouped(bids, lambda bid: self._place(bid.name)[0]).items():
+        for key, group in grouped(bids, lambda bid: self._address(bid.name)[0]).items():
             for start in range(0, len(group), BATCH):
                 batch = group[start : start + BATCH]
-                triples = [(self._place(b.name)[1], b.token, b"%d" % micros(b.ttl)) for b in batch]
+                triples = [
+                    (self._address(b.name)[1], b.token, b"%d" % micros(b.ttl)) for b in batch
+                ]
                 calls.append((key, b"renew", *(part for triple in triples for part in triple)))
                 batches.append(batch)
         replies = self._many(Primary.write, calls)
@@ -99,19 +101,21 @@ class RedisBackend(Backend):
         return [renewed.get(bid) for bid in bids]
 
     def transfer(self, bid: Bid, successor: Bid) -> bool:
-        key, field = self._place(bid.name)
+        key, field = self._address(bid.name)
         call = key, b"transfer", field, bid.token, b"%d" % bid.fence
         to = successor.token, b"%d" % micros(successor.ttl), successor.holder
         return bool(self._one(Primary.write, *call, *to))
 
     def revoke(self, bid: Bid) -> bool:
-        key, field = self._place(bid.name)
+        key, field = self._address(bid.name)
         return bool(self._one(Primary.write, key, b"revoke", field, bid.token))
 
     def read(self, name: str | None = None) -> dict[str, Record]:
-        places = [(key,) for key in self._keys] if name is None else [self._place(name)]
+        addresses = [(key,) for key in self._keys] if name is None else [self._address(name)]
         records = {}
-        for reply in self._many(Primary.send, [(key, b"read", *field) for key, *field in places]):
+        for reply in self._many(
+            Primary.send, [(key, b"read", *field) for key, *field in addresses]
+        ):
             moment, fields = _checked(reply)
             for field, value in zip(fields[::2], fields[1::2], strict=True):
                 header, _, lines = value.decode().partition("\n")
@@ -130,7 +134,7 @@ class RedisBackend(Backend):
 
     def server(self, name: str) -> Server:
         routes = self._cluster.routes if self._cluster else {}
-        return routes.get(self._place(name)[0], self._primary)
+        return routes.get(self._address(name)[0], self._primary)
 
     def wakes_waiters(self) -> bool:
         return self._listener.listening()
@@ -150,7 +154,7 @@ class RedisBackend(Backend):
         for primary in self._primaries():
             primary.pool.close()
 
-    def _find_place(self, name: str) -> tuple[bytes, bytes]:
+    def _find_address(self, name: str) -> tuple[bytes, bytes]:
         """The hash that keeps a name, and its field there."""
         field = name.encode("utf-8", "surrogatepass")
         return self._keys[crc32(field) % SHARDS], field

@@ -67,7 +67,7 @@ class Cluster:
         for _ in range(REDIRECTS):
             if not isinstance(reply, AskError):
                 break
-            primary = self._primary(reply.host or primary.place["host"], reply.port)
+            primary = self._primary(reply.host or primary.node["host"], reply.port)
             if isinstance(reply, MovedError):
                 self._reroute({call[len(EVALSHA)]: primary})
                 primary, [reply] = self._on_shard(how, [call])
@@ -84,7 +84,7 @@ class Cluster:
         before = set(self.routes.copy().values())
         self.routes.update(routes)
         for primary in before.difference(self.routes.copy().values()):
-            self.primaries.pop((primary.place["host"], primary.place["port"]), None)
+            self.primaries.pop((primary.node["host"], primary.node["port"]), None)
             primary.pool.close()
 
     def _look_up(self, key: bytes, afresh: bool = False) -> Primary:

@@ -32,11 +32,11 @@ class Shortfall(LockUnavailable):
 
 
 class Primary(Server):
-    def __init__(self, config: Config, **place: Any) -> None:
+    def __init__(self, config: Config, **node: Any) -> None:
         super().__init__(threads=CONNECTIONS)
         self._config = config
         #: The host and port, where they are not the URL's.
-        self.place = place
+        self.node = node
         self._sentinels = Sentinels(config.pool) if config.sentinel else None
         #: The run that was last connected to or inspected.
         self.current = Run(config)
@@ -106,7 +106,7 @@ class Primary(Server):
             )
 
     def connect(self) -> Connection:
-        raw: Any = self._config.connection(**self.place)
+        raw: Any = self._config.connection(**self.node)
         address = None
         if self._sentinels:
             address, doubt = self._sentinels.primary()

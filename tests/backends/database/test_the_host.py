@@ -132,10 +132,10 @@ def test_2000_readers_are_all_served_and_no_other_name_waits_for_them(use_databa
     reader = distributed_lock("catalogue", shared=True, ttl=300)
     crowd = [in_thread(lambda: [reader.acquire() for _ in range(50)]) for _ in range(40)]
     served = 0
-    while not all(each.done() for each in crowd):
+    while served <= 200 and not all(each.done() for each in crowd):
         take_and_release("unrelated", wait=0)
         served += 1
-    leases = [lease for each in crowd for lease in each.result()]
+    leases = [lease for each in crowd for lease in each.result(100)]
     assert len(held_locks(name="catalogue")) == 2000
     assert served > 200  # If it queued behind the 40 threads, it would get 50 turns.
     for lease in leases:

@@ -184,8 +184,10 @@ def test_a_primary_with_its_replica_goes_on_without_the_sentinels(group, monkeyp
     for sentinel in group.sentinels:
         sentinel.kill()
     take_and_release("a")
-    monkeypatch.setattr(Sentinels, "_view", lambda *_: pytest.fail("A silent one was asked again."))
+    asked, view, ours = [], Sentinels._view, get_backend("default")._primary._sentinels
+    monkeypatch.setattr(Sentinels, "_view", lambda *args: asked.append(args[0]) or view(*args))
     take_and_release("a")
+    assert ours not in asked
 
 
 def test_a_grant_that_a_hung_replica_lacks_is_unavailable_and_undone(group):
