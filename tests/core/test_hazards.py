@@ -280,6 +280,7 @@ def test_a_finaliser_may_release_a_lock_on_the_listeners_thread(servers, use_sto
         Waiters, "wake", lambda self, token: lease.release() if token == "x" else wake(self, token)
     )
     store.tables[0](f"NOTIFY dlock_{waiters().inbox}, 'x'")
+    wait_until(lambda: lease.released, "the notification")
     until_free("a")
 
 

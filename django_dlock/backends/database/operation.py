@@ -71,7 +71,8 @@ class Operation:
 
     def release(self) -> bool:
         bid, values = self._bid, {**self._keys, "fence": self._bid.fence}
-        if is_exclusive(bid) and self._db.execute("release_alone", values, flush=False).count:
+        may_have_entry = not is_exclusive(bid) or (bid.since and not bid.fence)
+        if not may_have_entry and self._db.execute("release_alone", values, flush=False).count:
             return True
         held = False
         # It reads once more after leaving, because two that leave together each see the other.

@@ -159,6 +159,19 @@ def test_callers_that_do_not_wait_fill_a_semaphore(scheduler, limit):
         assert sum(granted) == limit, seed
 
 
+@pytest.mark.parametrize("rows", ["sqlite", "mariadb"], indirect=True)
+def test_a_waiter_that_is_interrupted_as_it_wins_leaves_neither_row(rows, connect):
+    db, holder, waiter = connect(), new_bid("a", ALONE), new_bid("a", ALONE)
+    assert ask(db, holder, 1)
+    waiter.queue_for = HOUR
+    Operation(db, waiter).acquire()
+    Operation(db, holder).release()
+    db.insert_lock_and_leave_queue = db.insert_lock
+    Operation(db, waiter).acquire()
+    Operation(db, waiter).release()
+    assert rows.size() == 0
+
+
 def test_a_reader_and_a_semaphore_that_both_find_the_name_free_do_not_both_get_it(scheduler):
     for seed in SEEDS[:40]:
         name, modes = new_token(), [ONE_OF_TWO, READER] * 2
