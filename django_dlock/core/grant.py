@@ -56,24 +56,23 @@ registry = per_process(Registry)
 
 
 class Grant:
-    #: On our own clock: when it was granted, until when we trust it, and when to renew it.
-    granted = deadline = due = inf
-    #: From max_hold, and from min_hold or a commit that may still be on its way.
-    _ends_at, _kept_until = inf, -inf
-    ended = _lost = _reported = _expires_if_dropped = _renewal_failed = False
-    #: Whether the store may have its entry, and whether a bid went unanswered.
-    _in_store = _unanswered = False
-    #: What the store said to its release.
-    _was_held = True
-
     def __init__(self, backend: Backend, bid: Bid, user: User) -> None:
         self.backend = backend
         self.bid = bid
         self.name = bid.name
         self.ttl = bid.ttl
+        #: On our own clock: when it was granted, until when we trust it, and when to renew it.
+        self.granted = self.deadline = self.due = inf
+        #: From max_hold, and from min_hold or a commit that may still be on its way.
+        self._ends_at, self._kept_until = inf, -inf
+        self.ended = self._lost = self._reported = self._expires_if_dropped = False
+        #: Whether the store may have its entry, and whether a bid went unanswered.
+        self._in_store = self._unanswered = False
+        #: What the store said to its release.
+        self._was_held = True
         self._mutex = threading.Lock()
         self._registry = known = registry()
-        self._users = [ref(user, known.changed.set)]
+        self._users = [ref(user, self._user_vanished)]
         known.grants[bid.token] = self
 
     # Asking.
@@ -121,14 +120,21 @@ class Grant:
         return self.backend.server(self.name)
 
     def users(self) -> list[User]:
-        while True:
-            known = self._users
-            active = [user for each in known if (user := each()) and user.active]
-            if known is self._users:  # Or another thread has passed it on to a user that we missed.
-                return active
+        return [user for each in self._users if (user := each()) and user.active]
+
+    def in_use(self) -> bool:
+        for each in (known := self._users):
+            if (user := each()) and user.active:
+                return True
+        # Another thread may just have passed it on, to a user that we have missed.
+        return known is not self._users and self.in_use()
 
     def add_user(self, user: User) -> None:
-        self._users = [ref(each, self._registry.changed.set) for each in {*self.users(), user}]
+        self._users = [ref(each, self._user_vanished) for each in {*self.users(), user}]
+
+    def _user_vanished(self, _reference: object) -> None:
+        if not self.in_use():
+            self._registry.changed.set()
 
     def expire_if_dropped(self) -> None:
         """Its holder may work on without a reference to it, so the name must not be freed early."""
@@ -148,11 +154,6 @@ class Grant:
     def keep_until(self, moment: float) -> None:
         self._kept_until = max(self._kept_until, moment)
 
-    def is_due(self, moment: float) -> bool:
-        """Renewing a little early gathers grants into few batches."""
-        early = 0 if self._renewal_failed else self.ttl / 12
-        return self.due < self.deadline and self.due - early <= moment
-
     def renewal(self, moment: float) -> Bid:
         term = min(self.ttl, self._ends_at - moment)
         self.bid.ttl = max(term, self._kept_until - moment, 0.001)
@@ -162,7 +163,6 @@ class Grant:
         """`sent` is from before the request, so our deadline comes before the store's."""
         if self.ended or self.lost:
             return
-        self._renewal_failed = answer is None
         if answer is None:
             self.due = min(now() + min(self.ttl / 10, 0.5), self.deadline)
         elif not answer:
@@ -256,7 +256,7 @@ def release_unused(grants: Iterable[Grant], in_background: bool = False) -> Flow
     """If this is interrupted, the renewer finds the rest."""
     failing: list[Server] = []  # Each is waited for only once.
     for grant in grants:
-        if not grant.users():
+        if not grant.in_use():
             later = in_background or (bool(failing) and grant.server in failing)
             if (yield from grant.release(later)):
                 failing.append(grant.server)

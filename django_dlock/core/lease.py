@@ -30,18 +30,17 @@ entered: ContextVar[tuple["ref[Lease]", ...]] = ContextVar("dlock_entered", defa
 class Lease:
     """One acquisition of one name or several."""
 
-    grants: tuple[Grant, ...] = ()
-    released = False
-    #: The thread or task that is inside it.
-    owner: object = None
-    #: The guarded transaction of atomic=True, which leaving has to end.
-    guard: AbstractContextManager[None] | None = None
-    #: Whether it only waits for its owner to render a response, and stands around no code.
-    parked = False
-    _block: ref[Any] | None = None
-
     def __init__(self, raises_if_lost: bool = True) -> None:
+        self.grants: tuple[Grant, ...] = ()
         self.guards_sql = self.raises_if_lost = raises_if_lost
+        self.released = False
+        #: The thread or task that is inside it.
+        self.owner: object = None
+        #: The guarded transaction of atomic=True, which leaving has to end.
+        self.guard: AbstractContextManager[None] | None = None
+        #: Whether it only waits for its owner to render a response, and stands around no code.
+        self.parked = False
+        self._block: ref[Any] | None = None
 
     def __repr__(self) -> str:
         return f"<Lease {self.name!r} fence={self.fence}>"
@@ -158,7 +157,7 @@ class Lease:
         """Undo an acquisition that failed."""
         self.released = True
         for grant in self.grants:
-            if not grant.users():
+            if not grant.in_use():
                 grant.limit_to(0, inf)  # No work was done that must not be repeated.
         yield from release_unused(self.grants, in_background)
 

@@ -57,21 +57,22 @@ class Renewer:
     def _look_at_grants(self) -> float:
         """Return when to look again."""
         moment, soonest = now(), math.inf
-        due, unused, lost = [], [], []
+        soon, unused, lost = [], [], []
         for grant in self._registry.grants.copy().values():
-            if not grant.users():
+            if not grant.in_use():
                 unused.append(grant)
             elif grant.due == math.inf:  # It is not granted yet, or its loss has been reported.
                 continue
             elif grant.lost:
                 lost.append(grant)
-            elif grant.is_due(moment):
-                due.append(grant)
-                soonest = min(soonest, grant.deadline)
             else:
-                soonest = min(soonest, grant.due)
-        for key, batch in grouped(due, lambda g: (g.backend, g.server)).items():
-            self._start((key, "renew"), renew, batch)
+                soonest = min(soonest, grant.due if grant.due > moment else grant.deadline)
+                if grant.due < grant.deadline and grant.due - grant.ttl / 12 <= moment:
+                    soon.append(grant)
+        # Those that are nearly due go along with one that is, which makes few batches.
+        for key, batch in grouped(soon, lambda g: (g.backend, g.server)).items():
+            if any(grant.due <= moment for grant in batch):
+                self._start((key, "renew"), renew, batch)
         if unused or lost:  # Not here, because it calls the receivers of signals.
             self._start("end", _end, unused, lost)
         return soonest

@@ -13,7 +13,7 @@ class Event:
     is_set = False
     wake: Callable[[], object] | None = None
 
-    def set(self, *_: object) -> None:
+    def set(self) -> None:
         self.is_set = True
         if wake := self.wake:
             with suppress(RuntimeError):  # It was set twice, or the waiter's loop has closed.

@@ -269,7 +269,7 @@ def test_a_lock_that_passes_to_its_transaction_while_the_renewer_looks_is_still_
             return False
 
         monkeypatch.setattr(Lease, "active", property(released_meanwhile))
-        assert lease.grants[0].users()
+        assert lease.grants[0].in_use()
 
 
 def test_a_finaliser_may_release_a_lock_on_the_listeners_thread(servers, use_store, monkeypatch):

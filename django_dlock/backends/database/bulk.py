@@ -22,18 +22,20 @@ def renew(db: Connection, bids: list[Bid]) -> list[bool | None]:
 def _renew_alone(db: Connection, bids: list[Bid], ttl: int) -> list[Bid]:
     """Return those that are certainly renewed. The rules decide about any others."""
     digests = [digest(bid.name) for bid in bids]
-    owners = {owner for (owner,) in db.execute("owners", {"digests": digests}).rows}
-    alone = [bid for bid in bids if bid.token in owners]
-    values = {"ttl": ttl, "digests": digests, "tokens": [bid.token for bid in alone]}
-    return alone if alone and db.execute("renew_alone", values).count == len(alone) else []
+    owners = {owner for (owner,) in db.execute("owners", {}, digests=digests).rows}
+    if not (alone := [bid for bid in bids if bid.token in owners]):
+        return []
+    tokens = [bid.token for bid in alone]
+    result = db.execute("renew_alone", {"ttl": ttl}, digests=digests, tokens=tokens)
+    return alone if result.count == len(alone) else []
 
 
 def _renew_sharers(db: Connection, bids: list[Bid], ttl: int) -> list[Bid]:
     digests = list({digest(bid.name) for bid in bids})
-    values = {"ttl": ttl, "digests": digests, "tokens": [bid.token for bid in bids]}
-    if db.execute("renew_shared", values, flush=False).count < len(digests):
+    if db.execute("renew_shared", {"ttl": ttl}, flush=False, digests=digests).count < len(digests):
         return []
-    return bids if db.execute("renew_entries", values).count == len(bids) else []
+    result = db.execute("renew_entries", {"ttl": ttl}, tokens=[bid.token for bid in bids])
+    return bids if result.count == len(bids) else []
 
 
 def read(db: Connection, name: str | None) -> dict[str, Record]:
@@ -51,4 +53,4 @@ def sweep(db: Connection) -> None:
         swept = BATCH
         while swept == BATCH:
             keys = [key for (key,) in db.execute(f"expired_{table}", {"most": BATCH}).rows]
-            swept = db.execute(f"sweep_{table}", {"keys": keys}, flush=False).count if keys else 0
+            swept = db.execute(f"sweep_{table}", {}, flush=False, keys=keys).count if keys else 0

@@ -71,13 +71,18 @@ class Connection:
 
     # What does not.
 
-    def execute(self, statement: str, values: dict[str, Any], flush: bool = True) -> Result:
+    def execute(
+        self, statement: str, values: dict[str, Any], flush: bool = True, **lists: list[str]
+    ) -> Result:
+        """Each of `lists` is a parameter that follows IN."""
         sql = self.statements[statement]
-        for name in [name for name, value in values.items() if type(value) is list]:
-            items = {f"{name}{number}": item for number, item in enumerate(values[name])}
-            listed = ", ".join(map(self.placeholder.format, items))
-            sql = sql.replace(self.placeholder.format(name), f"({listed})")
-            values = {key: value for key, value in values.items() if key != name} | items
+        for name, items in lists.items():
+            numbered = {f"{name}{number}": item for number, item in enumerate(items)}
+            listed = ", ".join(map(self.placeholder.format, numbered))
+            sql, values = (
+                sql.replace(self.placeholder.format(name), f"({listed})"),
+                values | numbered,
+            )
         for _ in range(ATTEMPTS):
             try:
                 return self.run(sql, values, flush)

@@ -46,6 +46,8 @@ class Operation:
         self._bid = bid
         key = digest(bid.name)
         self._keys = {"digest": key, "token": bid.token, "turn": crc32(key.encode()) >> 1}
+        #: The token that its entry has afterwards. Only a transfer changes it.
+        self._final_token = bid.token
         self._give_up = now() + 2 * TIMEOUT
 
     def acquire(self) -> Answer:
@@ -88,8 +90,9 @@ class Operation:
 
     def apply(self, rule: Callable[..., bool], *successor: Bid) -> bool:
         """For the rules that change a holder's entry."""
+        self._final_token = (self._bid, *successor)[-1].token
         while True:
-            seen = self._read(*successor)
+            seen = self._read()
             if not rule(seen.record, self._bid, *successor):
                 return False
             if self._write(seen):
@@ -149,10 +152,10 @@ class Operation:
 
     # Reading, and storing what a rule has changed. A write is False if its row has changed since.
 
-    def _read(self, successor: Bid | None = None) -> Snapshot:
+    def _read(self) -> Snapshot:
         if now() > self._give_up:
             raise LockUnavailable("The lock's rows change too fast to be written.")
-        values = {**self._keys, "successor": (successor or self._bid).token}
+        values = {**self._keys, "successor": self._final_token}
         return Snapshot(self._db.execute("read_summary", values).rows)
 
     def _write(self, seen: Snapshot) -> bool:
@@ -182,13 +185,14 @@ class Operation:
 
     def _write_own_entry(self, seen: Snapshot) -> bool:
         """A rule adds or changes no entry but the caller's."""
-        for entry in set(seen.record.entries) - seen.belong_in_lock():
-            stored = seen.rows.get(entry)
-            if stored is None and entry.token:
-                self._insert_entry(entry)
-            elif stored and _columns(stored) != _columns(entry):
-                return self._change("update_entry", _columns(entry), stored, flush=entry.holds)
-        return True
+        mine = seen.record.find(self._final_token)
+        if mine is None or mine in seen.belong_in_lock():
+            return True
+        if (stored := seen.rows.get(mine)) is None:
+            self._insert_entry(mine)
+            return True
+        unchanged = _columns(stored) == _columns(mine)
+        return unchanged or self._change("update_entry", _columns(mine), stored, flush=mine.holds)
 
     def _insert_entry(self, entry: Entry) -> None:
         self._bid.since = entry.since  # Even if the reply is lost, it knows that it has a row.

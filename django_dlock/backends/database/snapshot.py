@@ -1,7 +1,6 @@
 """One name's rows at one moment, and the `Record` that they stand for."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any, NamedTuple
 
 from django_dlock.backends.database.sql import IN_ROW, SHARED
@@ -49,9 +48,10 @@ class Snapshot:
         for token, state, expires, since, fence, shared, *more, many in (r[7:] for r in results):
             if token is None or token in in_lock or not many:
                 continue
-            entry = Entry(token, state, expires, since, fence, bool(shared), *more)
+            fields: Any = token, state, expires, since, fence, bool(shared), *more
+            entry = Entry(*fields)
             if token:
-                self.rows[entry] = copy(entry)
+                self.rows[entry] = Entry(*fields)
             if self.is_shared or not entry.holds:
                 others += [entry] * many
         others.sort(key=lambda entry: (not entry.holds, entry.since, entry.token))

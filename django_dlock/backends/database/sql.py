@@ -71,7 +71,7 @@ STATEMENTS = {
     "update_entry": f"UPDATE {{entries}} SET {_assignments(ENTRY_COLUMNS)} WHERE {ENTRY_UNCHANGED}",
     "delete_entry": f"DELETE FROM {{entries}} WHERE {ENTRY_UNCHANGED}",
     "leave_queue": "DELETE FROM {entries} WHERE token = %(token)s",
-    # Many rows at once. A list stands for its items.
+    # Many rows at once.
     "owners": "SELECT owner FROM {locks} WHERE digest IN %(digests)s",
     "renew_alone": "UPDATE {locks} SET expires = {now} + %(ttl)s WHERE expires > {now} "
     f"AND version = {IN_ROW} AND digest IN %(digests)s AND owner IN %(tokens)s",

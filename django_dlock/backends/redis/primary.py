@@ -33,7 +33,7 @@ class Shortfall(LockUnavailable):
 
 class Primary(Server):
     def __init__(self, config: Config, **node: Any) -> None:
-        super().__init__(threads=CONNECTIONS)
+        super().__init__(threads=CONNECTIONS // 2)
         self._config = config
         #: The host and port, where they are not the URL's.
         self.node = node
