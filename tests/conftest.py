@@ -12,6 +12,7 @@ from django.db import connections
 from django.test import override_settings
 
 from django_dlock import distributed_lock
+from django_dlock.backends import locmem
 from django_dlock.core.settings import MEMORY
 from lab import MissingServer, Proxy
 from tests.support import stores
@@ -36,6 +37,13 @@ def pytest_runtest_makereport(item, call):
 def _allow_databases(django_db_blocker):
     with django_db_blocker.unblock():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_memory_stores():
+    """They last as long as the process, and a test uses one without asking for it."""
+    for store in list(locmem._stores().values()):
+        store.records.clear()
 
 
 @pytest.fixture(scope="session")
