@@ -1,6 +1,5 @@
 """Locks in this process's memory, for tests."""
 
-import threading
 from collections.abc import Callable
 from time import time_ns
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 from django_dlock.backends.base import Alias, Backend
 from django_dlock.backends.rules import Answer, Bid, Record
 from django_dlock.backends.server import Server
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class _Store(Server):
     def __init__(self) -> None:
         super().__init__()
-        self.mutex = threading.RLock()
+        self.mutex = Mutex(reentrant=True)
         self.records: dict[str, Record] = {}
         self._epoch = time_ns() // 1000 - int(now() * 1e6)
         self._last = 0

@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from django_dlock.backends.base import Alias
 from django_dlock.backends.server import Breaker
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now
 from django_dlock.runtime.workers import BACKGROUND, caller, on_behalf_of
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 class Slot(Generic[C]):
     def __init__(self) -> None:
-        self.mutex = threading.Lock()
+        self.mutex = Mutex()
         #: None while it is lent.
         self.connection: C | None = None
         self.last_used = 0.0
@@ -36,12 +37,14 @@ class Slot(Generic[C]):
         self.thread = 0
         self.caller: int | None = None
 
+    @property
+    def lent(self) -> bool:
+        return self.mutex.lock.locked()  # type: ignore[no-any-return]
+
     def close_unless_lent(self) -> None:
-        if self.mutex.acquire(blocking=False):
-            connection, self.connection = self.connection, None
-            self.mutex.release()
-            if connection is not None:
-                connection.close()
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.close()
 
 
 class Pool(Generic[C]):
@@ -68,7 +71,7 @@ class Pool(Generic[C]):
     def call(self, work: Callable[[C, Any], T], argument: Any, asked: float = 0) -> T:
         """Return `work(connection, argument)`. `asked` is earlier if the caller has queued."""
         asked, slots = asked or now(), self._slots
-        slot = self._choose(slots) if slots[0].mutex.locked() else slots[0]
+        slot = self._choose(slots) if slots[0].lent else slots[0]
         with slot.mutex:
             slot.thread, slot.caller = threading.get_ident(), on_behalf_of.get(None)
             connection, slot.connection = slot.connection, None
@@ -95,7 +98,7 @@ class Pool(Generic[C]):
 
     @property
     def is_open(self) -> bool:
-        return any(slot.connection or slot.mutex.locked() for slot in self._slots)
+        return any(slot.connection or slot.lent for slot in self._slots)
 
     def close_idle(self, seconds: float, keep_one: bool = False) -> None:
         for slot in self._slots[keep_one:]:
@@ -114,7 +117,7 @@ class Pool(Generic[C]):
 
     def _choose(self, slots: list[Slot[C]]) -> Slot[C]:
         for slot in slots:
-            if not slot.mutex.locked():
+            if not slot.lent:
                 return slot
         # A finaliser or a signal handler may have interrupted this very thread's call.
         others = [slot for slot in slots if slot.thread != threading.get_ident()]

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import islice
 
 from django_dlock.runtime.events import Event
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import new_token, now, per_process, spawn
 from django_dlock.runtime.workers import BACKGROUND, never_blocks, on_behalf_of
 from django_dlock.signals import logger
@@ -29,7 +30,7 @@ class Waiters:
         self.events: dict[str, Event] = {}
         #: For each lock, the same events in arrival order.
         self.lines: dict[Hashable, dict[str, Event]] = {}
-        self._mutex = threading.RLock()
+        self._mutex = Mutex(reentrant=True)
 
     def join(self, lock: Hashable, token: str) -> Event:
         with self._mutex:

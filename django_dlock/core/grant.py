@@ -10,7 +10,6 @@ what cleans up after an exception from a signal handler, wherever it lands.
 """
 
 import os
-import threading
 from collections.abc import Iterable
 from math import inf
 from typing import Protocol
@@ -26,6 +25,7 @@ from django_dlock.core.holder import with_kind
 from django_dlock.errors import LockLost, LockUnavailable
 from django_dlock.runtime.events import Event
 from django_dlock.runtime.flows import Flow
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import new_token, now, per_process
 from django_dlock.runtime.workers import never_blocks
 from django_dlock.signals import announce, lock_acquired, lock_lost, lock_released, logger
@@ -70,7 +70,7 @@ class Grant:
         self._in_store = self._unanswered = False
         #: What the store said to its release.
         self._was_held = True
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self._registry = known = registry()
         self._users = [ref(user, self._user_vanished)]
         known.grants[bid.token] = self

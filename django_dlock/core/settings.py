@@ -1,6 +1,5 @@
 """From the DLOCK setting to this process's backends."""
 
-import threading
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -14,6 +13,7 @@ from django.utils.module_loading import import_string
 from django_dlock.backends.base import Alias, Backend
 from django_dlock.core.options import SHORTEST_TTL, seconds, waiting_time
 from django_dlock.core.renewer import renewer
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import per_process
 
 DATABASE = "django_dlock.backends.database.DatabaseBackend"
@@ -24,7 +24,7 @@ EXAMPLE = f'DLOCK = {{"default": {{"BACKEND": "{DATABASE}"}}}}'
 DEFAULT_TTL, DEFAULT_WAIT = 30.0, 10.0
 
 _backends: Callable[[], dict[str, Backend]] = per_process(dict)
-_mutex = per_process(threading.RLock)
+_mutex = per_process(lambda: Mutex(reentrant=True))
 
 
 def get_backend(alias: str) -> Backend:

@@ -1,1 +1,1 @@
-"""What every layer stands on: flows and their drivers, events, threads and per-process state."""
+"""What every layer stands on: flows, events, mutexes, threads and per-process state."""

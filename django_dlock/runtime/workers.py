@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import spawn
 
 IDLE_TIMEOUT = 10.0
@@ -33,7 +34,7 @@ class Workers:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._mutex = threading.RLock()
+        self._mutex = Mutex(reentrant=True)
         self._threads = self._idle = 0
         #: For each key that has work, its jobs. The first is running, or its key is in `_ready`.
         self._jobs: dict[Hashable, deque[tuple[int, Job]]] = {}

@@ -2,7 +2,6 @@
 
 import atexit
 import sqlite3
-import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet, WeakValueDictionary
@@ -21,6 +20,7 @@ from django_dlock.backends.database.sqlite import SQLiteConnection
 from django_dlock.backends.pool import Pool
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.backends.waiters import Listener, Subscription
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class DatabaseBackend(Backend):
         self._pool = Pool(
             alias, self._server.breaker, self._connect, errors, CONNECTIONS, one_per_caller=True
         )
-        self._turns: WeakValueDictionary[str | None, Any] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str | None, Mutex] = WeakValueDictionary()
         self._notifies = False
         self._listener = Listener(self._subscribe)
         _backends().add(self)
@@ -127,7 +127,7 @@ class DatabaseBackend(Backend):
             self.close()
         asked = now()
         # Threads take turns at a name, so a crowd on one uses one connection and delays no other.
-        with self._turns.setdefault(name, threading.RLock()):
+        with self._turns.setdefault(name, Mutex(reentrant=True)):
             result: T = self._pool.call(self._perform, work, asked)
         return result
 

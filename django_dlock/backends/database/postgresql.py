@@ -4,7 +4,6 @@ import math
 import os
 import selectors
 import socket
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
@@ -22,6 +21,7 @@ from django_dlock.backends.database.sql import (
 )
 from django_dlock.backends.server import TIMEOUT
 from django_dlock.backends.waiters import Subscription, waiters
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import new_token, now, per_process
 
 # Statements that may grant a name take turns, so a fence drawn before the row is won cannot be
@@ -72,7 +72,7 @@ class PostgreSQLConnection(Connection):
         self._tag = f"/* dlock {new_token()[:12]} */ "
         self._overdue_at = math.inf
         # The listener reads the socket between other threads' statements.
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         _open().add(self)
         self._end_statements_given_up()
         [(pid,)] = self.run("SELECT pg_backend_pid()").rows

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import sqlite3
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +26,7 @@ from django_dlock.backends.database.sql import (
     insert_lock,
 )
 from django_dlock.backends.server import TIMEOUT
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now
 
 MEMORY = ":memory:"
@@ -65,7 +65,7 @@ END;
 """
 
 #: One statement at a time, and none while the process forks.
-mutex = threading.RLock()
+mutex = Mutex(reentrant=True)
 _connections: "WeakSet[SQLiteConnection]" = WeakSet()
 _in_memory: dict[tuple[int, int], sqlite3.Connection] = {}
 
@@ -174,14 +174,14 @@ def _patiently(execute: Any, *args: Any) -> Any:
 def _before_fork() -> None:
     # A child would inherit SQLite's record of file locks that only the parent has, and could
     # end up writing to a log that the others have deleted.
-    mutex.acquire()
+    mutex.lock.acquire()
     for connection in list(_connections):
         connection.close()
 
 
 def _after_fork() -> None:
     with suppress(RuntimeError):
-        mutex.release()
+        mutex.lock.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,6 @@
 """Finding the primary for a key in a Redis Cluster."""
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from django_dlock.backends.redis.config import Config
 from django_dlock.backends.redis.connection import EVALSHA, Command
 from django_dlock.backends.redis.primary import Primary
 from django_dlock.errors import LockUnavailable
+from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now
 
 REDIRECTS = 5
@@ -35,7 +35,7 @@ class Cluster:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._client: Any = None
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self._mapped = (-math.inf, "")
         self.routes: dict[bytes, Primary] = {}
         self.primaries: dict[tuple[str, int], Primary] = {}
