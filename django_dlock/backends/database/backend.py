@@ -127,7 +127,8 @@ class DatabaseBackend(Backend):
             self.close()
         asked = now()
         # Threads take turns at a name, so a crowd on one uses one connection and delays no other.
-        with self._turns.setdefault(name, Mutex(reentrant=True)):
+        turn = self._turns.setdefault(name, Mutex(reentrant=True))
+        with turn:  # Only the variable keeps it in `_turns`.
             result: T = self._pool.call(self._perform, work, asked)
         return result
 

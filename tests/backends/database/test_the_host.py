@@ -8,6 +8,7 @@ import stat
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from threading import Event
 
 import pytest
 from django.conf import settings as django_settings
@@ -16,6 +17,8 @@ from django.db.backends.signals import connection_created
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.database import backend
+from django_dlock.backends.database.postgresql import PostgreSQLConnection
+from django_dlock.core.grant import registry
 from django_dlock.core.settings import get_backend
 from lab import MariaDB, Postgres, wait_until
 from tests.backends.database.test_database import run_python
@@ -127,17 +130,26 @@ def test_commits_that_wait_for_an_absent_standby_do_not_pile_up(own_server):
         until_free(name)
 
 
-def test_2000_readers_are_all_served_and_no_other_name_waits_for_them(use_database):
+def test_2000_readers_are_all_served_and_no_other_name_waits_for_them(use_database, monkeypatch):
     use_database("postgres")
+    run, stuck, go_on = PostgreSQLConnection.run, Event(), Event()
+
+    def hold_up_the_readers(db, sql, values=None, *args, **kwargs):
+        if isinstance(values, dict) and values.get("name") == "catalogue":
+            stuck.set()
+            go_on.wait()
+        return run(db, sql, values, *args, **kwargs)
+
+    monkeypatch.setattr(PostgreSQLConnection, "run", hold_up_the_readers)
     reader = distributed_lock("catalogue", shared=True, ttl=300)
     crowd = [in_thread(lambda: [reader.acquire() for _ in range(50)]) for _ in range(40)]
-    served = 0
-    while served <= 200 and not all(each.done() for each in crowd):
-        take_and_release("unrelated", wait=0)
-        served += 1
+    try:
+        wait_until(lambda: stuck.is_set() and len(registry().grants) >= 40, "the readers to ask")
+        assert is_free("unrelated")
+    finally:
+        go_on.set()
     leases = [lease for each in crowd for lease in each.result(100)]
     assert len(held_locks(name="catalogue")) == 2000
-    assert served > 200  # If it queued behind the 40 threads, it would get 50 turns.
     for lease in leases:
         lease.release()
     assert is_free("catalogue")
