@@ -2,7 +2,8 @@
 
 import random
 import signal
-import time
+from statistics import median
+from timeit import repeat
 
 import pytest
 
@@ -12,7 +13,7 @@ from django_dlock.core.grant import Grant, registry
 from django_dlock.core.settings import get_backend
 from lab import Redis, wait_until
 from tests.support import stores
-from tests.support.children import in_thread
+from tests.support.children import in_thread, stop_measuring_coverage
 from tests.support.locks import hold, is_free, until_free, until_waiting
 from tests.support.looking import take_and_release, until_settled
 
@@ -80,6 +81,7 @@ class Interrupted(BaseException):
 
 
 def lock_in_a_storm_of_signals(pipe, times):
+    stop_measuring_coverage()
     lock, delays = distributed_lock("a", ttl=300, wait=5), random.Random(1)
     armed, interruptions = [], 0
 
@@ -87,19 +89,17 @@ def lock_in_a_storm_of_signals(pipe, times):
         if armed and armed.pop():
             raise Interrupted
 
-    with lock:
-        pass
-    started = time.perf_counter()
-    with lock:
-        pass
-    turn = time.perf_counter() - started
+    def take_a_turn():
+        with lock:
+            pass
+
+    turn = median(repeat(take_a_turn, number=1, repeat=21))
     signal.signal(signal.SIGALRM, interrupt)
     while interruptions < times:
         try:
             armed[:] = [True]
             signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, turn))
-            with lock:
-                pass
+            take_a_turn()
             armed.clear()
         except Interrupted:
             interruptions += 1

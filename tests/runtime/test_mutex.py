@@ -4,10 +4,11 @@ import signal
 import pytest
 
 from django_dlock.runtime.mutex import Mutex
-from tests.support.children import in_thread
+from tests.support.children import in_thread, stop_measuring_coverage
 
 
 def count_leaks_in_a_storm_of_signals(pipe, reentrant):
+    stop_measuring_coverage()
     delays, leaks = random.Random(1), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for _ in range(500):

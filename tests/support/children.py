@@ -8,6 +8,8 @@ import traceback
 from concurrent.futures import Future
 from threading import Thread
 
+from coverage import Coverage
+
 PATIENCE = 60
 
 _context = multiprocessing.get_context("forkserver")
@@ -86,6 +88,12 @@ def _main(variables, where, pipe, args):
         pass
     except BaseException:
         pipe.send(_Crash(traceback.format_exc()))
+
+
+def stop_measuring_coverage():
+    """For a child whose signal handlers raise, which can leave coverage's own mutex locked."""
+    if measurement := Coverage.current():
+        measurement.stop()
 
 
 def in_thread(function, *args):
