@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import pymysql
 from django.conf import settings
 from django.core.management import call_command
 
+from django_dlock import distributed_lock
 from lab import MariaDB, Postgres, Proxy, Redis
 
 DELAY = 0.001
@@ -29,6 +31,10 @@ def _cache(url: str) -> dict[str, str]:
 
 def _alias(backend: str, **options: Any) -> dict[str, Any]:
     return {"BACKEND": f"django_dlock.backends.{backend}", "OPTIONS": options}
+
+
+def _take_a_lock(using: str) -> None:
+    distributed_lock("warm", using=using).acquire().release()
 
 
 @contextmanager
@@ -74,4 +80,6 @@ def stage() -> Iterator[Stage]:
         django.setup()
         for alias in ("default", "mariadb", "sqlite"):
             call_command("migrate", database=alias, verbosity=0)
+        with ThreadPoolExecutor() as threads:  # A new Redis pauses once, which is not to be timed.
+            list(threads.map(_take_a_lock, ("default", *members)))
         yield Stage(redis, postgres)

@@ -1,6 +1,8 @@
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
+from django_dlock.backends.database.mark import mark_new_tables
 from django_dlock.db.patches import install
 
 
@@ -12,3 +14,4 @@ class DlockConfig(AppConfig):
         from django_dlock import checks  # noqa: F401
 
         install()
+        post_migrate.connect(mark_new_tables, sender=self)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,8 @@ from django_dlock.backends.database import DatabaseBackend
 from django_dlock.backends.locmem import LocMemBackend
 from django_dlock.backends.quorum import QuorumBackend
 from django_dlock.core.settings import build, configured, get_backend
-from django_dlock.errors import LockUnavailable
+from django_dlock.core.trial import try_out
+from django_dlock.errors import LockError
 
 TAG = "dlock"
 NEARLY_DLOCK = re.compile(r"(DJANGO_)?(D_?|DISTRIBUTED_)LOCKS?(_\w+)?")
@@ -46,7 +47,9 @@ def check_settings(**_: Any) -> list[CheckMessage]:
 @register(TAG, deploy=True)
 def check_deployment(**_: Any) -> list[CheckMessage]:
     return [
-        message for backend in _backends() for message in (*_risks(backend), *_ask_server(backend))
+        message
+        for backend in _backends()
+        for message in (*_risks(backend), *_ask_server(backend, _try_out))
     ]
 
 
@@ -59,7 +62,7 @@ def check_lock_tables(databases: Sequence[str] | None = None, **_: Any) -> list[
         message
         for backend in _backends()
         if isinstance(backend, DatabaseBackend) and backend.database in databases
-        for message in _ask_server(backend)
+        for message in _ask_server(backend, _read)
     ]
 
 
@@ -127,13 +130,14 @@ def _risks(backend: Backend) -> Iterator[CheckMessage]:
         )
     if options.get("allow_unsafe_storage"):
         yield Caution(
-            f"{where} has allow_unsafe_storage, so cache.clear() or eviction may free a held lock.",
-            hint="Give locks a Redis database of their own, without an allkeys-* eviction policy.",
+            f"{where} has allow_unsafe_storage. If its Redis does not say which run it is, a "
+            "failover or a restart from an old snapshot may give one lock to two holders.",
+            hint="Allow INFO on the server, and remove the option.",
             id="django_dlock.W004",
         )
     if options.get("replicas") in (0, "0"):
         yield Caution(
-            f"{where} waits for no replica, so a failover may give one lock to two holders.",
+            f"{where} waits for no replica, so it may go on using a primary that was replaced.",
             hint='Remove "replicas" to wait for those that are online.',
             id="django_dlock.W005",
         )
@@ -145,12 +149,31 @@ def _risks(backend: Backend) -> Iterator[CheckMessage]:
         )
 
 
-def _ask_server(backend: Backend) -> Iterator[CheckMessage]:
+def _read(backend: Backend) -> list[CheckMessage]:
+    backend.read("check")
+    return []
+
+
+def _try_out(backend: Backend) -> list[CheckMessage]:
+    if try_out(backend):
+        return []
+    return [
+        Caution(
+            f"DLOCK[{backend.alias.name!r}] did not wake a waiter, so hand-offs will be slow.",
+            hint="Allow PUBLISH and SUBSCRIBE, on the channels that match *dlock:*.",
+            id="django_dlock.W009",
+        )
+    ]
+
+
+def _ask_server(
+    backend: Backend, ask: Callable[[Backend], list[CheckMessage]]
+) -> Iterator[CheckMessage]:
     if isinstance(backend, QuorumBackend):  # Each member is asked as an alias of its own.
         return
     try:
-        backend.check()
-    except LockUnavailable as error:
+        yield from ask(backend)
+    except LockError as error:
         yield Caution(str(error), id="django_dlock.W007")
     except ImproperlyConfigured as error:
         if isinstance(backend, DatabaseBackend):  # An error would block a pending migration.

@@ -63,6 +63,22 @@ class Entry(models.Model):
         return self.digest
 
 
+class Mark(models.Model):
+    """The PostgreSQL timeline on which the locks were last used."""
+
+    timeline = models.BigIntegerField(primary_key=True)
+    grace_ends = models.FloatField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.timeline)
+
+
 class Claim(models.Model):
     """The holder that may commit a guarded transaction."""
 

@@ -6,12 +6,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from django_dlock.backends.rules import UNLIMITED, Bid
-from django_dlock.core.grant import Grant, registry
+from django_dlock.core.acquire import wait_for
+from django_dlock.core.grant import Grant, drop_remainders, registry
 from django_dlock.core.holder import describe
 from django_dlock.core.keys import literal_names
 from django_dlock.core.lease import Lease
 from django_dlock.core.listing import force_release, held_locks
 from django_dlock.core.settings import get_backend
+from django_dlock.errors import LockBusy
+from django_dlock.runtime.flows import run
 from django_dlock.runtime.process import new_token
 from django_dlock.signals import lock_acquired
 
@@ -32,10 +35,10 @@ def held_by_other(
             grant = Grant(backend, bid, lease)
             stack.callback(backend.release, bid)
             stack.callback(grant.hand_on)
-            if grant.ask(stay=False):
-                # Not LockBusy, which the test may be expecting from the code under test.
-                raise AssertionError(f"The lock {name!r} is held already.")
-            grant.begin()
+            try:
+                run(wait_for(grant, give_up=-math.inf))
+            except LockBusy:  # The test may be expecting that from the code under test.
+                raise AssertionError(f"The lock {name!r} is held already.") from None
         yield
 
 
@@ -74,6 +77,7 @@ def assert_locks_taken(*keys: object, using: str | None = None) -> Iterator[None
 
 def clear_locks(using: str | None = None) -> None:
     """Free every lock, whoever holds it. `min_hold` and `detach` outlast a test's rollback."""
+    drop_remainders()
     for info in held_locks(using):
         force_release(info)
 

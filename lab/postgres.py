@@ -38,19 +38,21 @@ def _accepts_connections(driver: ModuleType, server: Server) -> bool:
 class Postgres(Server):
     """`Postgres("-c", "log_statement=all")`: arguments go to the server as they are.
 
-    Commits wait for the disk, as they do in production, unless `durable` is false.
+    Commits wait for the disk, as they do in production, unless `durable` is false. `standby_of` is
+    the port of a primary to follow asynchronously.
     """
 
     unprivileged = True
     stop_signal = signal.SIGQUIT  # SIGKILL would leak its System V shared memory.
 
-    def __init__(self, *arguments: str, durable: bool = True) -> None:
+    def __init__(self, *arguments: str, durable: bool = True, standby_of: int = 0) -> None:
         initdb = find_program("initdb", "postgresql", also_in=_versioned_directories())
         self._programs = Path(initdb).resolve().parent
         self._driver = import_driver("psycopg", "psycopg[binary]")
         super().__init__()
         self._arguments = arguments
         self._durable = durable
+        self._primary_port = standby_of
 
     def connect(self, name: str = "postgres") -> Any:
         """A new psycopg connection in autocommit mode."""
@@ -72,7 +74,18 @@ class Postgres(Server):
             "PORT": self.port,
         }
 
+    def promote(self) -> None:
+        with self.connect() as connection:
+            connection.execute("SELECT pg_promote()")
+
     def _prepare(self) -> None:
+        if self._primary_port:
+            self._run_tool(
+                self._programs / "pg_basebackup",
+                *("--pgdata", "data", "--username", _USER, "--write-recovery-conf", "--no-sync"),
+                *("--host", self.host, "--port", str(self._primary_port), "--checkpoint", "fast"),
+            )
+            return
         self._run_tool(
             self._programs / "initdb",
             *("--pgdata", "data", "--username", _USER, "--auth", "trust"),

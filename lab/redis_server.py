@@ -66,6 +66,11 @@ class Redis(Server):
         except (self._driver.ConnectionError, self._driver.TimeoutError):
             return {}
 
+    def restart_empty(self) -> None:
+        self.kill()
+        (self.directory / "dump.rdb").unlink(missing_ok=True)  # Replication leaves one.
+        self.start()
+
     def is_in_sync(self) -> bool:
         return self.info("replication").get("master_link_status") == "up"
 

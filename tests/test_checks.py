@@ -3,8 +3,8 @@ from django.core import checks
 from django.test import override_settings
 from psycopg import IsolationLevel
 
-import lab
 from django_dlock.core.settings import DATABASE, MEMORY, QUORUM, REDIS
+from tests.support.marks import as_if_long_in_use
 from tests.support.servers import set_database
 from tests.support.stores import redis_alias
 
@@ -19,8 +19,9 @@ def quorum(*members):
     return {"BACKEND": QUORUM, "OPTIONS": {"members": members}}
 
 
-def test_sound_settings_pass_every_check(main_store):
-    assert found(deploy=True, databases=list(main_store.databases)) == []
+def test_sound_settings_pass_every_check_and_it_leaves_nothing(shared_store):
+    assert found(deploy=True, databases=list(shared_store.databases)) == []
+    assert shared_store.size() == 0
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_sound_settings_pass_every_check(main_store):
         ({"default": {"BACKEND": MEMORY, "TTL": "5"}}, "number of seconds"),
         ({"default": {"BACKEND": REDIS.lower()}}, f"Did you mean {REDIS!r}"),
         ({"default": {"BACKEND": DATABASE, "OPTIONS": {"database": "x"}}}, "must be one of"),
-        ({"default": {"BACKEND": REDIS, "OPTIONS": {"cache": "default"}}}, "not a django-redis"),
+        ({"default": {"BACKEND": REDIS, "OPTIONS": {"cache": "default"}}}, "is not one of"),
         ({"default": quorum("a", "b"), "a": {}, "b": {"BACKEND": MEMORY}}, "not a lock backend"),
     ],
 )
@@ -41,13 +42,6 @@ def test_a_mistyped_setting_is_one_error_with_the_fix(dlock, advice):
         assert "E001" in found(deploy=True)
     assert (error.id, error.is_serious()) == ("django_dlock.E001", True)
     assert advice in error.msg
-
-
-def test_a_redis_database_that_a_cache_uses_is_an_error(redis_store):
-    url = redis_store.dlock["default"]["OPTIONS"]["url"]
-    cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": url}
-    with override_settings(CACHES={"default": cache}):
-        assert found() == ["E001"]
 
 
 def test_a_cache_that_its_driver_cannot_read_is_an_error_and_no_crash(aliases):
@@ -105,10 +99,11 @@ def test_memory_is_an_error_only_in_a_deployment(memory_store):
     [
         ({"allow_unsafe_storage": True}, ["W004"]),
         ({"replicas": 0}, ["W005"]),
-        ({"replicas": 1}, []),
+        ({"replicas": 1}, ["W007"]),  # It has none.
     ],
 )
 def test_an_accepted_risk_is_recalled_at_deployment(servers, aliases, options, expected):
+    as_if_long_in_use(servers.redis.client(1))
     aliases(default=redis_alias(servers.redis.url(1), **options))
     assert (found(), found(deploy=True)) == ([], expected)
 
@@ -124,13 +119,6 @@ def test_a_quorum_of_two_is_a_warning(aliases, memory):
 def test_a_server_is_asked_only_at_deployment(aliases, dead_alias):
     aliases(default=dead_alias)
     assert (found(), found(deploy=True)) == ([], ["W007"])
-
-
-def test_a_redis_that_evicts_is_an_error(aliases, stack):
-    redis = stack.enter_context(lab.Redis())
-    redis.client().config_set("maxmemory-policy", "allkeys-lru")
-    aliases(default=redis_alias(redis.url(1)))
-    assert (found(), found(deploy=True)) == ([], ["E003"])
 
 
 def test_a_missing_table_is_reported_except_to_migrate(servers, aliases, stack, monkeypatch):

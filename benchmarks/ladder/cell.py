@@ -28,8 +28,8 @@ from .stores import FailingPair, Store, start_redis
 if TYPE_CHECKING:
     from .conditions import Condition
 
-# Far longer than the expiry that any condition leaves a dead holder.
-STALLED_AFTER = 4
+# Far longer than a grace period, or the expiry that any condition leaves a dead holder.
+STALLED_AFTER = 5
 OVERLAP = 10
 
 
@@ -115,6 +115,7 @@ class Sale:
             Buyer(stack, buyers.rival, errand, condition.clock_ahead if number == 0 else 0)
             for number in range(terms.processes)
         ]
+        rung.warm_up(self._store)
         for buyer in (self.first, *self._rivals):
             buyer.listen()
 
@@ -142,6 +143,9 @@ class Sale:
 
     def wipe_lock(self) -> None:
         self._rung.wipe(lock_name(self._product.pk), self._store)
+
+    def delete_lock(self) -> None:
+        self._rung.delete(lock_name(self._product.pk), self._store)
 
     def finish(self) -> Outcome:
         """Let the sale run until it sells out or stalls, and count."""

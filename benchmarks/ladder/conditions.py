@@ -71,9 +71,15 @@ def wiped(sale: Sale) -> None:
     _work_well_within_the_expiry(sale)
 
 
+def forced(sale: Sale) -> None:
+    sale.admit_first()
+    sale.delete_lock()
+    _work_well_within_the_expiry(sale)
+
+
 def _work_well_within_the_expiry(sale: Sale) -> None:
     sale.admit_rivals()
-    sale.give_rivals_time(1)
+    sale.give_rivals_time(4)  # Past django_dlock's grace period, so the lock has to be back.
     sale.let_first_finish()
 
 
@@ -117,6 +123,7 @@ CONDITIONS = {
             failover,
             fails_over=True,
         ),
-        Condition("wiped", "the lock is deleted while its holder works", wiped, needs_store=True),
+        Condition("wiped", "the store is emptied while a holder works", wiped, needs_store=True),
+        Condition("forced", "an operator deletes the holder's lock", forced, needs_store=True),
     ]
 }

@@ -40,7 +40,19 @@ class Rung:
     layout: Layout
     lock: Callable[[str, Store], AbstractContextManager[object]]
 
+    def warm_up(self, store: Store) -> None:
+        """A new Redis pauses once. That is no part of a sale."""
+        if self.lock in {dlock, guarded_dlock} and self.layout.uses_redis:
+            with override_settings(DLOCK=store.dlock_setting()):
+                distributed_lock("warm-up").acquire().release()
+
     def wipe(self, name: str, store: Store) -> None:
+        """Empty the store. A table that is emptied by hand has simply had its locks deleted."""
+        store.flush()
+        if not store.urls:
+            self.delete(name, store)
+
+    def delete(self, name: str, store: Store) -> None:
         """Remove the lock behind its holder's back."""
         if self.lock in {dlock, guarded_dlock}:
             with override_settings(DLOCK=store.dlock_setting()):

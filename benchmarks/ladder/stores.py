@@ -40,6 +40,11 @@ class Store:
 
         return Redis.from_url(self.urls[0])
 
+    def flush(self) -> None:
+        for url in self.urls:
+            with type(self.redis).from_url(url) as server:
+                server.flushall()
+
     def dlock_setting(self) -> dict[str, Any]:
         replicas = "auto" if self.layout is Layout.ACKNOWLEDGED else 0
         servers = {

@@ -1,5 +1,6 @@
 """What a backend has to provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -53,6 +54,10 @@ class Backend(ABC):
     outage = 10.0
     #: The least that a turn at a lock takes, hand-off included. Polling faster only slows it.
     shortest_turn = SHORTEST_POLL
+    #: Whether the store can lose locks that it has granted. See grace.py.
+    forgets = False
+    #: Whether something is wrong if `wakes_waiters()` stays false.
+    should_wake = False
 
     def __init__(self, alias: Alias) -> None:
         self.alias = alias
@@ -113,12 +118,28 @@ class Backend(ABC):
     def release_later(self, bid: Bid, delay: float = 0) -> None:
         self.retries.add(bid, partial(self.release, bid), delay)
 
-    def check(self) -> None:
-        """Raise what the first lock would raise, without taking one."""
-        self.read("check")
+    def sure_until(self, bid: Bid) -> float:
+        """Until when, on our clock, a holder is safe even if the store has forgotten it."""
+        return math.inf
+
+    def watched_servers(self) -> list[Server]:
+        """Those to `look` at. It is called twice a second, and must not block."""
+        return []
+
+    def look(self, server: Server) -> bool:
+        """Ask whether the server may have forgotten this process's holders."""
+        return False
+
+    def reclaim(self, bid: Bid) -> bool:
+        """During a grace period, put back a holder whose lease is known to be valid."""
+        return False
+
+    def grace_left(self, name: str) -> float:
+        """For how many seconds the store still waits for the name's holders to come back."""
+        return 0
 
     def tend(self, holding: bool) -> None:  # noqa: B027
-        """Called about once a second, with whether this process holds a lock. It must not block."""
+        """Called twice a second, with whether this process holds a lock. It must not block."""
 
     def close(self) -> None:  # noqa: B027
         """Close the connections. The backend stays usable."""

@@ -9,7 +9,7 @@ Stored times are microseconds on the store's clock.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django_dlock.errors import LockUnavailable
 
@@ -45,6 +45,8 @@ class Bid:
     queue_for: float = 0
     #: When the store first saw it. It keeps its place by this if it has to join again.
     since: int = 0
+    #: The backend's own note of when the store last confirmed it.
+    proof: Any = field(default=None, init=False, repr=False)
 
     def successor(self, token: str, ttl: float, holder: str) -> "Bid":
         """A bid to transfer this one's place to."""
@@ -59,6 +61,8 @@ class Refusal(NamedTuple):
     ahead: int
     #: The description of the first entry.
     holder: str
+    #: What is left of a grace period. Until it ends, the name is neither free nor busy.
+    grace: int = 0
 
 
 #: The fence, if the bid was granted.
@@ -106,6 +110,10 @@ def is_exclusive(request: Bid | Entry) -> bool:
     return request.limit == 1 and not request.shared
 
 
+def _can_share(entry: Entry, bid: Bid) -> bool:
+    return entry.shared == bid.shared and 1 not in (entry.limit, bid.limit)
+
+
 def micros(seconds: float) -> int:
     return int(seconds * SECOND)
 
@@ -125,6 +133,8 @@ class Record:
     #: The highest fence given out.
     fence: int = 0
     entries: list[Entry] = field(default_factory=list)
+    #: What is left of the store's grace period.
+    grace: int = 0
 
     def __post_init__(self) -> None:
         self.entries = [entry for entry in self.entries if entry.expires > self.now]
@@ -139,9 +149,9 @@ class Record:
         if mine is None or not mine.holds:
             mine = self._enqueue(bid, mine, inbox)
         admitted, place = self.admitted(), self.entries.index(mine)
-        if place < len(admitted) and not mine.holds:
+        if place < len(admitted) and not (mine.holds or self.grace):
             mine.state, mine.fence = HELD, 0
-        if mine.state == HELD:
+        if mine.state == HELD and not self.grace:
             if not mine.fence:
                 mine.since = self.now
                 mine.fence = self.fence = max(self.now, self.fence + 1)
@@ -154,7 +164,27 @@ class Record:
             expires_in=min(entry.expires for entry in admitted) - self.now,
             ahead=min(max(place - len(admitted), 0), MOST_AHEAD),
             holder=admitted[0].holder,
+            grace=self.grace,
         )
+
+    def reclaim(self, bid: Bid) -> bool:
+        """Put a forgotten holder back. An old copy of the record may have earlier holders.
+
+        Of two that cannot hold together, the one with the lower fence had gone before the other
+        came. Which holders of a semaphore have gone is unknown, so it may be overfull for a while.
+        """
+        old = self.find(bid.token)
+        if old and old.holds:
+            return self.renew(bid)
+        rivals = [entry for entry in self.entries if entry.holds and not _can_share(entry, bid)]
+        if not self.grace or any(entry.fence > bid.fence for entry in rivals):
+            return False
+        mine = old or Entry.of(bid, HELD, NO_INBOX)
+        mine.state, mine.expires = HELD, self.now + micros(bid.ttl)
+        mine.since = mine.fence = bid.fence
+        self.entries = [mine, *(entry for entry in self.entries if entry not in (mine, *rivals))]
+        self.fence = max(self.fence, bid.fence)
+        return True
 
     def release(self, bid: Bid) -> bool:
         mine = self.find(bid.token)

@@ -32,8 +32,6 @@ class Breaker:
 class Server:
     #: Differs between servers, and between two runs of one. Empty if unknown.
     run_id = ""
-    #: On our clock. What it granted before then may be forgotten.
-    started = -math.inf
 
     def __init__(self, threads: int = 6) -> None:
         self.breaker = Breaker()

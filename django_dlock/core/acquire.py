@@ -4,7 +4,8 @@ import math
 
 from django.core.exceptions import ImproperlyConfigured
 
-from django_dlock.backends.base import Backend, Call
+from django_dlock.backends.base import HEARTBEAT, Backend, Call
+from django_dlock.backends.grace import GRACE, TRUST
 from django_dlock.backends.rules import SECOND, Bid
 from django_dlock.core.grant import Grant
 from django_dlock.core.holder import Holder
@@ -20,6 +21,8 @@ from django_dlock.runtime.process import new_token, now
 from django_dlock.signals import announce, lock_busy, logger
 
 OUTAGE_PAUSE = 0.1
+#: How far beyond its `wait` a caller rides out grace periods that follow one another.
+LONGEST_PAUSE = 4 * GRACE
 
 
 def acquire(
@@ -43,7 +46,7 @@ def acquire(
             if name not in ours:
                 bid = Bid(name, new_token(), ttl, holder, options.shared, options.limit)
                 lease.grants += (grant := Grant(backend, bid, lease),)
-                yield from _wait_for(grant, give_up)
+                give_up = yield from wait_for(grant, give_up)
         new = lease.grants[len(ours) :]
         for grant in new:
             grant.start_holding(options.min_hold, options.max_hold, started)
@@ -63,15 +66,20 @@ def acquire(
         raise
 
 
-def _wait_for(grant: Grant, give_up: float) -> Flow[None]:
-    """Repeat the bid until it is granted or it is too late. The last one also leaves the queue."""
+def wait_for(grant: Grant, give_up: float) -> Flow[float]:
+    """Repeat the bid until it is granted or it is too late. The last one also leaves the queue.
+
+    A grace period does not count as waiting, so this returns when to give up from now on.
+    """
     backend, name = grant.backend, grant.name
     lock, token = (backend, name), grant.bid.token
     woken = backend.waiters.join(lock, token)
     answered = -math.inf  # So a first bid rides out no outage.
     moved, ahead, was_late = 0.0, -1, False
+    last_chance = max(give_up, now()) + LONGEST_PAUSE
     while True:
-        patient = now() < give_up
+        asked = now()
+        patient = asked < give_up
         stay = patient and backend.waiters.has_place(lock, token)
         try:
             refusal = yield Call(backend, name, grant.ask, stay)
@@ -83,13 +91,20 @@ def _wait_for(grant: Grant, give_up: float) -> Flow[None]:
         answered = now()
 
         if refusal is None:
-            # The ttl counts from before the request. If little of it is left, ask once more.
+            # The ttl counts from before the request. If the answer is old, ask once more.
             left = grant.deadline - answered
-            if left > (0 if was_late else grant.ttl * 2 / 3):
+            is_fresh = left > grant.ttl * 2 / 3 and answered - asked < TRUST
+            if is_fresh or (was_late and left > 0):
                 backend.waiters.leave(lock, token)
-                return grant.begin()
+                grant.begin()
+                return give_up
             if was_late:
                 raise LockUnavailable("The lock store takes longer to answer than ttl.", name)
+        elif refusal.grace:
+            if answered > last_chance:
+                raise LockUnavailable("The lock store keeps forgetting its locks.", name)
+            yield Wait(woken, min(refusal.grace / SECOND + 0.001, HEARTBEAT))
+            give_up += now() - asked
         elif not patient:
             busy = LockBusy(f"The lock {name!r} is busy.", name)
             busy.task_id = Holder.parse(refusal.holder).task_id

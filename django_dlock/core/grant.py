@@ -19,11 +19,12 @@ from django.core.exceptions import ImproperlyConfigured
 from django.dispatch import Signal
 
 from django_dlock.backends.base import Backend, Call
+from django_dlock.backends.grace import LOOK_INTERVAL
 from django_dlock.backends.rules import WAITER_TTL, Bid, Refusal
 from django_dlock.backends.server import Server
 from django_dlock.core.holder import with_kind
 from django_dlock.errors import LockLost, LockUnavailable
-from django_dlock.runtime.events import Event
+from django_dlock.runtime.events import Event, Wait
 from django_dlock.runtime.flows import Flow
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import new_token, now, per_process
@@ -34,6 +35,7 @@ from django_dlock.signals import announce, lock_acquired, lock_lost, lock_releas
 TRUSTED = 0.99
 #: A bid that got no answer may reach the store after its release. So that is repeated this late.
 SECOND_RELEASE = 1.0
+ANSWER_POLL = 0.005
 
 
 class User(Protocol):
@@ -99,6 +101,8 @@ class Grant:
     def begin(self) -> None:
         """The store has granted it, and enough of its time is left. It is renewed from now on."""
         self.granted, self.due = now(), self.deadline - self.ttl * (TRUSTED - 1 / 3)
+        if self.backend.forgets:  # Its first renewal ties it to the store's mark.
+            self.due = min(self.due, self.granted + LOOK_INTERVAL)
         if self.due < self._registry.next_look:
             self._registry.changed.set()
 
@@ -109,6 +113,36 @@ class Grant:
         if not self.ended and now() > self.deadline:
             self._lost = True  # For good, even if a late renewal succeeds.
         return self._lost
+
+    @property
+    def sure_until(self) -> float:
+        """Until when it is ours even if the store has forgotten it."""
+        return (
+            self.deadline if self.ended else min(self.deadline, self.backend.sure_until(self.bid))
+        )
+
+    def make_sure(self, ahead: float = 0, patience: float = inf) -> float:
+        """Return `sure_until`, once that is `ahead` of now or is the lease's end.
+
+        If the store has been silent for too long for that, wait until it answers the renewer.
+        """
+        began = ask_at = now()
+        while not self.lost:
+            deadline, until, moment = self.deadline, self.sure_until, now()
+            if until > moment + ahead or until >= deadline:
+                return until
+            if moment > began + patience:
+                raise LockUnavailable(f"The lock {self.name!r} cannot be confirmed.", self.name)
+            if moment >= ask_at:
+                ask_at = moment + LOOK_INTERVAL
+                self.renew_now()
+            Wait(Event(), ANSWER_POLL).run()
+        raise self.error()
+
+    def renew_now(self) -> None:
+        if self.due < inf:
+            self.due = min(self.due, now())
+            self._registry.changed.set()
 
     @property
     def inherited(self) -> bool:
@@ -242,14 +276,40 @@ class Grant:
     def _keep_for_the_rest(self) -> bool:
         """For the rest of min_hold, pass the lock to an owner who never comes."""
         bid, rest = self.bid, max(self._kept_until - now(), 0.001)
-        holder = with_kind(bid.holder, "finished")
-        return self.backend.transfer(bid, bid.successor(new_token(), rest, holder))
+        sent, successor = now(), bid.successor(new_token(), rest, with_kind(bid.holder, "finished"))
+        kept = self.backend.transfer(bid, successor)
+        if kept and self.backend.forgets:
+            Remainder(self.backend, successor, sent, self.ttl)
+        return kept
 
     def _forget(self) -> None:
         if self.granted == inf:
             self.backend.waiters.leave((self.backend, self.name), self.bid.token)
         self._registry.grants.pop(self.bid.token, None)
         self._users = []
+
+
+class Remainder(Grant):
+    """The rest of a min_hold. It is renewed only so that it comes back if the store forgets it."""
+
+    active = True
+
+    def __init__(self, backend: Backend, bid: Bid, sent: float, ttl: float) -> None:
+        super().__init__(backend, bid, self)
+        self.limit_to(bid.ttl, bid.ttl)
+        self.ttl = min(ttl, bid.ttl)
+        self.deadline = sent + self.ttl * TRUSTED
+        self.begin()
+
+    def report_loss(self) -> None:
+        self.hand_on()
+
+
+def drop_remainders() -> None:
+    """Leave them to expire, so that the stores of a test that is over are left alone."""
+    for grant in registry().grants.copy().values():
+        if isinstance(grant, Remainder):
+            grant.hand_on()
 
 
 def release_unused(grants: Iterable[Grant], in_background: bool = False) -> Flow[None]:

@@ -15,13 +15,16 @@ from weakref import ref
 from django_dlock.core import tickets
 from django_dlock.core.grant import Grant, release_unused
 from django_dlock.core.options import SHORTEST_TTL, Duration, seconds
-from django_dlock.core.ownership import actor, acts_for, outlast_threads
+from django_dlock.core.ownership import actor, acts_for, outlast_threads, running_loop
 from django_dlock.core.transactions import begun, open_transactions
 from django_dlock.errors import LockLost
 from django_dlock.runtime.flows import Flow, arun, run
 from django_dlock.runtime.process import now
 
 T = TypeVar("T")
+
+#: For how long check() may block an event loop.
+LOOP_PATIENCE = 1.0
 
 #: Outermost first. It may still name leases that were left from another context.
 entered: ContextVar[tuple["ref[Lease]", ...]] = ContextVar("dlock_entered", default=())
@@ -71,10 +74,10 @@ class Lease:
         return max(0.0, min(grant.deadline for grant in self.grants) - now())
 
     def check(self) -> None:
-        """Raise LockLost unless the lock is still ours."""
-        self.raise_if_lost()
-        if self.released:
-            raise LockLost(f"The lock {self.name!r} has been released.", self.name)
+        """Raise LockLost unless the lock is still ours. If the store has been silent, ask it."""
+        self._raise_if_over()
+        for grant in self.grants:
+            grant.make_sure(patience=LOOP_PATIENCE if running_loop() else inf)
 
     def release(self) -> None:
         """Let go: now, or when the open transaction ends. Raise LockLost if it was lost."""
@@ -95,7 +98,7 @@ class Lease:
             raise RuntimeError(f"{self!r} has been entered already.")
         if self.released or (self.raises_if_lost and self.lost):
             self.release()
-            self.check()
+            self._raise_if_over()
         self.step_in()
         return self
 
@@ -205,9 +208,14 @@ class Lease:
             if grant.lost:
                 raise grant.error()
 
+    def _raise_if_over(self) -> None:
+        self.raise_if_lost()
+        if self.released:
+            raise LockLost(f"The lock {self.name!r} has been released.", self.name)
+
     def _detach(self, ttl: Duration) -> Flow[str]:
         term = seconds("ttl", ttl, SHORTEST_TTL)
-        self.check()
+        self._raise_if_over()
         if self.guard or any(grant.users() != [self] or grant.inherited for grant in self.grants):
             raise RuntimeError(
                 f"{self!r} cannot be detached while an outer block, a transaction or a parent "

@@ -10,6 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from django_dlock.backends.base import Backend, grouped
+from django_dlock.backends.grace import LOOK_INTERVAL
+from django_dlock.backends.server import Server
 from django_dlock.core.grant import Grant, registry
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.events import Wait
@@ -18,7 +20,9 @@ from django_dlock.runtime.process import now, per_process, spawn
 from django_dlock.runtime.workers import BACKGROUND, Workers, never_blocks, on_behalf_of
 from django_dlock.signals import logger
 
-TICK = 1.0
+TICK = LOOK_INTERVAL
+#: So many looks at one server may be under way, begun a second apart.
+OPEN_LOOKS = 4
 RETRY_PAUSE = 0.2
 SWEEP_INTERVAL = 10.0
 THREADS = 64
@@ -34,6 +38,7 @@ class Renewer:
         self._workers = Workers(THREADS)
         self._running: set[Hashable] = set()
         self._started = False
+        self._marks_due = -math.inf
 
     def watch(self, backends: Iterable[Backend]) -> None:
         self._backends = WeakKeyDictionary(dict.fromkeys(backends, 0.0) | dict(self._backends))
@@ -48,11 +53,22 @@ class Renewer:
             self._registry.next_look = math.inf  # So that a grant that comes meanwhile says so.
             next_look = now() + TICK
             try:
-                next_look = min(next_look, self._look_at_grants(), self._look_at_backends())
+                marks_due = self._look_at_marks()
+                next_look = min(marks_due, self._look_at_grants(), self._look_at_backends())
             except Exception:
                 logger.exception("The lock renewer failed, and will try again.")
             self._registry.next_look = next_look
             Wait(self._registry.changed, next_look - now()).run()
+
+    def _look_at_marks(self) -> float:
+        """A look that hangs on a dead server must not keep us from finding its successor."""
+        if (moment := now()) >= self._marks_due:
+            self._marks_due = moment + TICK
+            for backend in list(self._backends):
+                for server in backend.watched_servers():
+                    kind = backend, server, int(moment) % OPEN_LOOKS
+                    self._start(kind, _look, backend, server, look_again=False)
+        return self._marks_due
 
     def _look_at_grants(self) -> float:
         """Return when to look again."""
@@ -121,6 +137,20 @@ def renew(grants: list[Grant]) -> bool:
         for grant, answer in zip(grants, answers, strict=True):
             grant.renewed(sent, answer)
     return None not in answers
+
+
+def _look(backend: Backend, server: Server) -> None:
+    """If the server may have forgotten our holders, a renewal brings them back."""
+    if backend.look(server):
+        affected = [
+            grant
+            for grant in registry().grants.copy().values()
+            if (backend is grant.backend or backend in grant.backend.parts)
+            and grant.due < math.inf
+            and backend.server(grant.name) is server
+        ]
+        for batch in grouped(affected, lambda grant: grant.backend).values():
+            renew(batch)
 
 
 def _end(unused: list[Grant], lost: list[Grant]) -> None:

@@ -11,6 +11,7 @@ from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
 from django_dlock.backends.base import Alias, Backend
+from django_dlock.core.grant import drop_remainders
 from django_dlock.core.options import SHORTEST_TTL, seconds, waiting_time
 from django_dlock.core.renewer import renewer
 from django_dlock.runtime.mutex import Mutex
@@ -122,6 +123,7 @@ def _choices(wrong: object, known: Any) -> str:
 def _forget_backends(setting: str, **_: Any) -> None:
     """Leases that are held go on with the backend that granted them."""
     if setting in ("DLOCK", "CACHES", "DATABASES", "DATABASE_ROUTERS"):
+        drop_remainders()
         with _mutex():
             while _backends():
                 _backends().popitem()[1].close()

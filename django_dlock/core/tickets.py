@@ -17,6 +17,7 @@ from django_dlock.core.keys import literal_names
 from django_dlock.core.options import SHORTEST_TTL, seconds
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockLost
+from django_dlock.runtime.events import Event, Wait
 from django_dlock.runtime.flows import Flow, run
 from django_dlock.runtime.process import new_token
 
@@ -47,6 +48,10 @@ def redeem(ticket: str, holder: str, user: User) -> Flow[tuple[Grant, ...]]:
     using, ttl, bids = _read(ticket)
     backend, grants = get_backend(using), []
     try:
+        for bid in bids:
+            # An old copy of the store may have a ticket that is used, and whose user comes back.
+            if grace := (yield Call(backend, bid.name, backend.grace_left, bid.name)):
+                yield Wait(Event(), grace)
         for bid in bids:
             grants.append(grant := Grant(backend, bid.successor(new_token(), ttl, holder), user))
             if not (yield Call(backend, bid.name, grant.take_over, bid)):

@@ -30,6 +30,8 @@ VENDORS: dict[str, type[Vendor]] = {"postgresql": PostgreSQL, "mysql": MySQL, "s
 TIMER_SHARE = 0.5
 #: The lease has to be this many times the timer, since the commit itself takes time too.
 MARGIN = 1.2
+#: A commit waits for a silent store rather than start with less time than this.
+TO_COMMIT = 0.5
 
 
 def execute(
@@ -62,13 +64,14 @@ def commit(connection: Any, grants: list[Grant], send: Callable[[], Any]) -> Any
     return send()
 
 
-def time_left(grants: list[Grant]) -> float:
-    deadline = math.inf
-    for grant in grants:
-        if grant.lost:
-            raise grant.error()
-        deadline = min(deadline, grant.deadline)
-    return deadline - now()
+def time_left(grants: list[Grant], ahead: float = 0) -> float:
+    """For how long they are all sure. It waits for a store that is silent, or raises LockLost."""
+    while True:
+        until = math.inf
+        for grant in grants:
+            until = min(until, grant.make_sure(ahead))
+        if (left := until - now()) > 0:
+            return left
 
 
 def _write(cursor: Any, grants: list[Grant], send: Callable[[], Any], timer_first: bool) -> Any:
@@ -100,7 +103,7 @@ class Commit:
         self._lands_by: float | None = None
 
     def begin(self, with_timer: bool) -> bool:
-        timer = time_left(self._grants) * TIMER_SHARE if with_timer else None
+        timer = time_left(self._grants, TO_COMMIT) * TIMER_SHARE if with_timer else None
         # Until begin() returns, an interruption has to assume that the transaction is open.
         self._timer_set, self._own_transaction = now(), True
         self._own_transaction = self.vendor.begin(timer)
@@ -109,7 +112,11 @@ class Commit:
     def finish(self, send: Callable[[], object] | None) -> None:
         vendor = self.vendor
         while True:
-            left = time_left(self._grants)
+            if 0 < vendor.timer < math.inf and (ends := self._end_if_unsure()):
+                # The timer must not end the session while we wait for the store.
+                self._timer_set = now()
+                vendor.start_timer(ends - now())
+            left = time_left(self._grants, TO_COMMIT)
             if left < vendor.timer * MARGIN:
                 self._timer_set = now()
                 vendor.start_timer(left * TIMER_SHARE)
@@ -120,6 +127,12 @@ class Commit:
             self._lands_by, vendor.timer = None, math.inf
             if committed:
                 return
+
+    def _end_if_unsure(self) -> float:
+        """The end of the leases, if a commit would have to wait for a store's answer. Else 0."""
+        ends = min(grant.deadline for grant in self._grants)
+        sure_until = min(grant.sure_until for grant in self._grants)
+        return ends if sure_until < min(ends, now() + TO_COMMIT * MARGIN) else 0
 
     def __enter__(self) -> Self:
         return self
@@ -177,7 +190,7 @@ class Commit:
     def _raise_if_late(self, error: BaseException) -> None:
         late = [grant for grant in self._grants if grant.lost]
         if not late and now() - self._timer_set > self.vendor.timer:
-            late = [min(self._grants, key=lambda grant: grant.deadline)]
+            late = [min(self._grants, key=lambda grant: grant.sure_until)]
         if late:
             late[0].report_loss()
             name = late[0].name

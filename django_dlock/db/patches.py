@@ -24,7 +24,7 @@ from django.http import HttpRequest
 from django_dlock.backends.database.backend import close_all
 from django_dlock.backends.database.sqlite import remove_lock_file
 from django_dlock.core import transactions
-from django_dlock.core.grant import Grant
+from django_dlock.core.grant import Grant, drop_remainders
 from django_dlock.core.lease import entered, guarding_grants, unguarded
 from django_dlock.core.transactions import begun
 from django_dlock.db import guard
@@ -278,6 +278,7 @@ def clone_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _close_lock_store(connection: Any) -> None:
+    drop_remainders()
     close_all()
     if connection.vendor == "sqlite":
         remove_lock_file(connection.settings_dict["NAME"])

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from django_dlock.core.lease import Lease
 from django_dlock.errors import LockLost
 from django_dlock.management import watchdog
+from django_dlock.runtime.process import now
 
 POLL = 0.05
 #: The parts of ttl from SIGTERM to SIGKILL, and from SIGKILL to the end of the lease.
@@ -26,7 +27,7 @@ def supervise(command: Sequence[str], lease: Lease) -> int:
         theirs, ours = os.pipe()
         stack.callback(os.close, ours)
         os.set_blocking(ours, False)
-        os.write(ours, watchdog.DEADLINE.pack(_deadline(lease)))
+        _tell(ours, _sure_until(lease), _deadline(lease))
         try:
             child = subprocess.Popen(
                 [sys.executable, "-I", "-S", watchdog.__file__, str(theirs), *command],
@@ -47,8 +48,7 @@ def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: 
     # Stop while some of the lease is left, so that the next holder never meets this command.
     while (ends := _deadline(lease)) > time.monotonic() + grace:
         deadline = ends
-        with suppress(OSError):  # The command may have killed its own group.
-            os.write(pipe, watchdog.DEADLINE.pack(deadline))
+        _tell(pipe, _sure_until(lease), deadline)
         while signals:
             _signal_group(child, signals.pop(0))
         with suppress(subprocess.TimeoutExpired):
@@ -57,17 +57,27 @@ def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: 
                 break  # The watchdog did that while we were held up.
             return status if status >= 0 else 128 - status
     _signal_group(child, signal.SIGTERM)
+    if not lease.lost:  # A suspended command still gets its time to clean up.
+        _tell(pipe, deadline, deadline)
     with suppress(subprocess.TimeoutExpired):
         child.wait(min(grace, deadline - time.monotonic()))
     raise LockLost(f"The lock {lease.name!r} was lost, so the command was ended.", lease.name)
+
+
+def _tell(pipe: int, suspend_at: float, kill_at: float) -> None:
+    with suppress(OSError):  # The watchdog may have done its work.
+        os.write(pipe, watchdog.DEADLINES.pack(suspend_at, kill_at))
 
 
 def _deadline(lease: Lease) -> float:
     return time.monotonic() + lease.remaining - MARGIN * lease.grants[0].ttl
 
 
+def _sure_until(lease: Lease) -> float:
+    return time.monotonic() + min(grant.sure_until for grant in lease.grants) - now()
+
+
 def _signal_group(child: "subprocess.Popen[bytes]", number: int) -> None:
-    """The watchdog is in the group, which keeps its id from being reused."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, number)
 

@@ -1,7 +1,8 @@
 """A script: `watchdog.py PIPE COMMAND...` becomes COMMAND, and leaves a watchdog beside it.
 
 The watchdog reads deadlines from the pipe. When the last one passes, or the pipe closes, it kills
-its whole process group. So the command ends with its lock even if `dlock run` is killed or frozen.
+the command's process group. So the command ends with its lock even if `dlock run` is killed or
+frozen. It also suspends the group while a silent store may have given the lock to another.
 It imports nothing but the standard library, to start in milliseconds.
 """
 
@@ -11,28 +12,39 @@ import signal
 import struct
 import sys
 import time
+from contextlib import suppress
 
-#: A moment on time.monotonic(), which a host's processes share.
-DEADLINE = struct.Struct("d")
+#: When to suspend the command and when to kill it, on time.monotonic(), which processes share.
+DEADLINES = struct.Struct("dd")
 #: As in a shell.
 EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND = 126, 127
 
 
 def watch(pipe: int) -> None:
+    # It leaves the group but not the session, which keeps their common id from being reused.
+    group, patience, suspended = os.getpgrp(), None, False
     try:
+        os.setpgid(0, 0)
         os.closerange(0, 3)
-        patience = None
-        while select.select([pipe], [], [], patience)[0]:
-            if not (news := os.read(pipe, 8192 * DEADLINE.size)):
+        while True:
+            if select.select([pipe], [], [], patience)[0]:
+                if not (news := os.read(pipe, 4096 * DEADLINES.size)):
+                    break
+                suspend_at, kill_at = DEADLINES.unpack(news[-DEADLINES.size :])
+            if (moment := time.monotonic()) >= kill_at:
                 break
-            [deadline] = DEADLINE.unpack(news[-DEADLINE.size :])
-            patience = max(deadline - time.monotonic(), 0)
+            if suspended != (moment >= suspend_at):
+                suspended = not suspended
+                os.killpg(group, signal.SIGSTOP if suspended else signal.SIGCONT)
+            patience = (kill_at if suspended else min(suspend_at, kill_at)) - moment
     finally:
-        os.killpg(0, signal.SIGKILL)
+        with suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
+        os._exit(0)
 
 
 def main(pipe: int, command: list[str]) -> int:
-    # The watchdog keeps this mask, and so outlives the signals that the group is sent.
+    # The watchdog keeps this mask, and so outlives any signal but SIGKILL.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     # Forked twice, or a command that waits for all its children would wait for ever.
     if os.fork() == 0:

@@ -9,8 +9,10 @@ from unittest.mock import patch
 from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import connection, connections
+from django.test import override_settings
 
 import lab
+from django_dlock import distributed_lock
 from example_project.environment import database_settings
 from example_project.shop.models import Product
 
@@ -38,7 +40,7 @@ def premises(database: str | None, locks: str | None) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(patch.dict(os.environ))
             if locks == "redis":
-                os.environ["SHOP_LOCKS"] = stack.enter_context(lab.Redis()).url()
+                os.environ["SHOP_LOCKS"] = _start_redis(stack)
             elif locks:
                 os.environ["SHOP_LOCKS"] = locks
             if database:
@@ -72,6 +74,14 @@ def shop_server(workers: int) -> lab.WebServer:
     return lab.WebServer(
         "example_project.wsgi:application", "--preload", workers=workers, threads=4
     )
+
+
+def _start_redis(stack: ExitStack) -> str:
+    """A new Redis pauses at its first lock, which should not be a buyer's."""
+    url = stack.enter_context(lab.Redis()).url()
+    alias = {"BACKEND": "django_dlock.backends.redis.RedisBackend", "OPTIONS": {"url": url}}
+    with override_settings(DLOCK={"default": alias}), distributed_lock("warm-up"):
+        return url
 
 
 def _start_database(kind: str, stack: ExitStack) -> str:

@@ -2,13 +2,12 @@
 
 import pytest
 
-from django_dlock import LockLost, LockUnavailable, distributed_lock
+from django_dlock import LockUnavailable, distributed_lock
 from lab import Redis
-from tests.app.models import Account
 from tests.faults.topologies import ROWS
-from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost
 from tests.support.looking import take_and_release, until_renewed
+from tests.support.marks import as_if_long_in_use
 from tests.support.stores import redis_alias
 
 
@@ -21,6 +20,7 @@ def deploy(request, use, stack, servers):
             return servers.postgres
         durable = ("--appendonly", "yes", "--appendfsync", "always")
         server = stack.enter_context(Redis(*durable * (kind == "durable redis")))
+        as_if_long_in_use(server.client())
         use(default=redis_alias(server.url()))
         return server
 
@@ -49,22 +49,3 @@ def test_a_server_that_hangs_grants_nothing_and_its_holder_is_told(deploy, kind)
     until_lost(lease)
     server.thaw()
     assert take_and_release("a") > lease.fence
-
-
-def test_a_restart_that_forgets_gives_two_holders_of_whom_one_commits(deploy, use_database):
-    use_database("postgres")
-    server, account = deploy("redis"), Account.objects.create()
-
-    def deposit():
-        with distributed_lock("a", atomic=True, wait=0):
-            Account.objects.update(balance=Account.objects.get().balance + 10)
-
-    with pytest.raises(LockLost), distributed_lock("a", atomic=True) as lease:
-        seen = Account.objects.get().balance
-        server.kill()
-        server.start()
-        in_thread(deposit).result(30)
-        assert not lease.lost
-        Account.objects.update(balance=seen + 1)
-    account.refresh_from_db()
-    assert account.balance == 10

@@ -11,10 +11,9 @@ from django_dlock import LockLost, LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.rules import SECOND, WAITER_TTL
 from django_dlock.core.grant import Grant, registry
 from django_dlock.core.settings import get_backend
-from lab import Redis, wait_until
-from tests.support import stores
+from lab import wait_until
 from tests.support.children import in_thread, stop_measuring_coverage
-from tests.support.locks import hold, is_free, until_free, until_waiting
+from tests.support.locks import hold, is_free, take_away, until_free, until_waiting
 from tests.support.looking import take_and_release, until_settled
 
 
@@ -51,12 +50,9 @@ def test_a_timer_signal_does_not_put_off_the_timeout(link, child):
     assert 1 <= caller.receive() <= 10
 
 
-def test_a_holder_whose_store_has_forgotten_it_is_told_on_leaving(stack, aliases):
-    server = stack.enter_context(Redis())
-    aliases(default=stores.redis_alias(server.url()))
+def test_a_holder_whose_entry_has_gone_is_told_on_leaving(store):
     with pytest.raises(LockLost), distributed_lock("a"):
-        server.kill()
-        server.start()
+        take_away("a")
 
 
 def test_a_caller_that_stalls_past_its_new_lease_goes_on_waiting(store, monkeypatch):

@@ -13,8 +13,9 @@ SMALL = "--stock 20 --workers 2 --database sqlite"
         ("calm", "process", "database"),
         ("frozen", "token", "redis"),
         ("clock", "getset", "redis"),
-        ("failover", "redis", "acknowledged"),
-        ("wiped", "database", "database-atomic"),
+        ("failover", "token", "redis"),
+        ("wiped", "token", "redis"),
+        ("forced", "database", "database-atomic"),
     ],
 )
 def test_one_lock_oversells_where_the_next_does_not(compare, start, condition, broken, sound):

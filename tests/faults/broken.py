@@ -6,6 +6,8 @@ from tests.faults.topologies import Single
 
 
 class BrokenBackend(RedisBackend):
+    forgets = False
+
     def acquire(self, bid):
         if bid.name.startswith("long:"):
             bid.ttl *= 1000  # Seconds taken for milliseconds.

@@ -6,9 +6,9 @@ from itertools import accumulate
 from operator import attrgetter
 
 TTL = 1.5
-#: A name is free this long after its last user: a dead holder's ttl and a dead waiter's place.
-GRACE = TTL + 2.5
-
+#: The ttl of the names that begin with "lasting". Only such a lease can outlast a grace period.
+LASTING_TTL = 6.0
+WAITERS_PLACE = 2.5
 
 #: How the clients write under a name, which ends in one of these. The last two have no argument.
 STYLES = ("atomic", "transaction", "autocommit")
@@ -18,16 +18,21 @@ def style_of(name):
     return name.rpartition(":")[2]
 
 
+def ttl_of(name):
+    return LASTING_TTL if "lasting" in name else TTL
+
+
+def free_after(name):
+    """A name is free this long after its last user: a dead holder's ttl, a dead waiter's place."""
+    return ttl_of(name) + WAITERS_PLACE
+
+
 def violations(history):
     """Descriptions of what went wrong, by kind."""
     found = {
-        "overlap": [f"{a} and {b}" for a, b in overlaps(history) if not _forgotten(a, history)],
+        "overlap": [f"{a} and {b}" for a, b in overlaps(history)],
         "fence": [f"{a} came before {b}" for a, b in _fences_gone_back(history)],
-        "lost update": [
-            f"{lost} on {name}"
-            for name, lost in lost_updates(history).items()
-            if not _lost_by_forgetting(name, history)
-        ],
+        "lost update": [f"{lost} on {name}" for name, lost in lost_updates(history).items()],
         "stuck": [str(attempt) for attempt in _refused_by_nobody(history)],
         "leftovers": [f"{history.leftovers} records"] if history.leftovers else [],
         "crash": history.crashes,
@@ -60,21 +65,6 @@ def _leases(history):
     return _by_name(sorted(valid, key=attrgetter("valid_from")))
 
 
-def _forgotten(lease, history):
-    return any(fault.forgets and _during(lease, fault) for fault in history.faults)
-
-
-def _lost_by_forgetting(name, history):
-    """Whether each stale write came while a forgotten lease could still be in use."""
-    forgotten = [fault.began for fault in history.faults if fault.forgets]
-    writers = [a for a in history.attempts if a.name == name and a.asked in history.stale_writes]
-    return (
-        style_of(name) != "atomic"
-        and writers
-        and all(any(a.asked - TTL < moment < a.ended for moment in forgotten) for a in writers)
-    )
-
-
 def _during(attempt, fault):
     return attempt.asked < fault.ended and fault.began < max(attempt.ended, attempt.valid_until)
 
@@ -85,8 +75,7 @@ def _fences_gone_back(history):
         for lease in later:
             if lease.fence > highest.fence:
                 highest = lease
-            # A forgotten grant may reach its client after the one that replaced it.
-            elif lease.asked > highest.valid_from or not _forgotten(lease, history):
+            else:
                 yield highest, lease
 
 
@@ -94,10 +83,11 @@ def _refused_by_nobody(history):
     for attempts in _by_name(history.attempts):
         uses = sorted(filter(None, (_use(attempt, history.faults) for attempt in attempts)))
         starts = [start for start, _end in uses]
-        latest = [-GRACE, *accumulate((end for _start, end in uses), max)]
+        slack = free_after(attempts[0].name)
+        latest = [-slack, *accumulate((end for _start, end in uses), max)]
         for attempt in attempts:
             last_use = latest[bisect_right(starts, attempt.ended)]
-            if attempt.outcome == "busy" and attempt.ended > last_use + GRACE:
+            if attempt.outcome == "busy" and attempt.ended > last_use + slack:
                 yield attempt
 
 

@@ -15,19 +15,23 @@ from time import monotonic
 from django.db import InterfaceError, OperationalError, connection, transaction
 
 from django_dlock import LockBusy, LockLost, LockUnavailable, distributed_lock
-from tests.faults.checker import STYLES, TTL, style_of
+from django_dlock.runtime.process import now
+from tests.faults.checker import STYLES, style_of, ttl_of
 from tests.faults.history import Journal
 
 #: Held for a moment, so that faults meet grants, hand-offs and releases.
 BRIEF = [f"brief:{style}" for style in STYLES]
 #: Held for up to more than a ttl, so that faults meet holders and renewals.
 LONG = [f"long:{style}" for style in STYLES]
+#: With a ttl that outlasts a grace period, so that holders come back to a store that forgets.
+LASTING = [f"lasting:{style}" for style in STYLES]
+NAMES = BRIEF + LONG + LASTING
 
 
 def work(pipe, number, seed, directory, routes, grants, guarding):
     """Messages are offsets for this process's wall clock."""
     _prepare(routes)
-    for names in (BRIEF, LONG):
+    for names in (BRIEF, LONG, LASTING):
         worker = Worker(number, directory / f"{os.getpid()}-{names[0]}", grants, guarding)
         chance = random.Random(f"{seed} {names}")
         threading.Thread(target=worker.run, args=(names, chance), daemon=True).start()
@@ -42,7 +46,7 @@ def probe(pipe, number, seed, directory, routes, grants, guarding):
     """Try each name once, and then use the store as any project would, which sweeps it."""
     _prepare(routes)
     worker = Worker(number, directory / "probe", grants, guarding)
-    for name in BRIEF + LONG:
+    for name in NAMES:
         worker.increment(name, wait=0, pause=0)
     pipe.send("probed")
     while not pipe.poll(0.5):
@@ -70,20 +74,20 @@ class Worker:
             name = chance.choice([n for n in names if failed_at[n] < monotonic() - 1] or names)
             if chance.random() < 0.05:  # Only a sweep removes what a dead holder leaves here.
                 name = f"once:{os.getpid()}:{count}:{name}"
-            pause = chance.uniform(0, 1.5 * TTL) if names is LONG else 0
-            wait = chance.choice((0, 1, 5) if names is LONG else (0, 0.1, 0.2, 0.3))
+            pause = 0 if names is BRIEF else chance.uniform(0, 2.25 if names is LONG else 5)
+            wait = chance.choice((0, 0.1, 0.2, 0.3) if names is BRIEF else (0, 1, 5))
             if not self.increment(name, wait, pause, on_loop=chance.random() < 0.05):
                 failed_at[name] = monotonic() if wait else 0
                 time.sleep(0.01)
 
     def increment(self, name, wait, pause, on_loop=False):
         note = self._journal.note
-        note(client=self._number, name=name, asked=(asked := monotonic()))
+        note(client=self._number, name=name, asked=monotonic())
         outcome = "held"
         try:
-            with self._locked(name, wait, on_loop) as lease, self._watching(lease):
+            with self._locked(name, wait, on_loop) as lease, self._watching(lease) as watch:
                 self._grants.value += 1
-                _read_and_write(name, pause, asked)
+                _read_and_write(name, pause, watch)
         except LockBusy:
             outcome = "busy"
         except LockUnavailable:
@@ -102,35 +106,44 @@ class Worker:
     @contextmanager
     def _locked(self, name, wait, on_loop):
         if style_of(name) == "atomic" and self._guarding:
-            with distributed_lock(name, ttl=TTL, wait=wait, atomic=True) as lease:
+            with distributed_lock(name, ttl=ttl_of(name), wait=wait, atomic=True) as lease:
                 yield lease
         else:
-            lock = distributed_lock(name, ttl=TTL, wait=wait)
+            lock = distributed_lock(name, ttl=ttl_of(name), wait=wait)
             around = nullcontext() if style_of(name) == "autocommit" else transaction.atomic()
             with asyncio.run(lock.aacquire()) if on_loop else lock as lease, around:
                 yield lease
 
     @contextmanager
     def _watching(self, lease):
-        """The clock is read before the lease, so a freeze in between never overstates it."""
-        began = monotonic()
-        remaining = lease.remaining
-        promised = began + remaining if remaining else 0
-        self._journal.note(fence=lease.fence, valid_from=monotonic(), valid_until=promised)
+        """Note for how long the lease would let its holder write. A lapse in between counts too."""
+        [grant], promised = lease.grants, 0
+
+        def watch():
+            nonlocal promised
+            # The clock is read before the lease, so a freeze in between never overstates it.
+            began, left = monotonic(), grant.sure_until - now()
+            if left > 0 and not lease.lost:
+                promised = began + left
+            self._journal.note(valid_until=promised)
+
+        self._journal.note(fence=lease.fence, valid_from=monotonic())
+        watch()
         try:
-            yield
+            yield watch
         finally:
-            ended = monotonic()
-            self._journal.note(valid_until=min(ended, promised) if lease.lost else ended)
+            watch()
+            self._journal.note(valid_until=min(monotonic(), promised))
 
 
-def _read_and_write(name, pause, asked):
+def _read_and_write(name, pause, watch):
     with connection.cursor() as cursor:
         cursor.execute("SELECT total FROM tally WHERE name = %s", [name])
         [total] = cursor.fetchone() or [0]
-        time.sleep(pause)
+        until = monotonic() + pause
+        while (left := until - monotonic()) > 0:
+            time.sleep(min(left, 0.2))
+            watch()
         cursor.execute(
-            "UPDATE tally SET total = %(total)s + 1, commits = commits + 1, stale = CASE total "
-            "WHEN %(total)s THEN stale ELSE stale || %(asked)s::float8 END WHERE name = %(name)s",
-            {"total": total, "asked": asked, "name": name},
+            "UPDATE tally SET total = %s, commits = commits + 1 WHERE name = %s", [total + 1, name]
         )

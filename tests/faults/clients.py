@@ -45,17 +45,17 @@ class Client:
         seed, delay = chance.random(), chance.uniform(0.005, 0.3)
         offset = chance.choice((-1, 1)) * chance.choice((10, 600, 200_000))
         return {
-            "client killed": lambda: self._crash(seed),
-            "client frozen": self._freeze,
-            "clock skewed": lambda: self._skew(offset),
-            "connection cut": lambda: _harm(links, "cut"),
-            "connection silent": lambda: _harm(links, "blackhole"),
-            "connection delayed": lambda: _harm(links, "delay", delay),
-            "replies dropped": lambda: _harm(links, "drop_replies"),
-            "database cut": lambda: _harm([self._to_ledger], "cut"),
-            "database silent": lambda: _harm([self._to_ledger], "blackhole"),
-            "host silent at a write": lambda: self._lose_network(b"UPDATE"),
-            "host silent at a commit": lambda: self._lose_network(COMMIT),
+            "client killed": self._crash(seed),
+            "client frozen": self._freeze(),
+            "clock skewed": self._skew(offset),
+            "connection cut": _harm(links, "cut"),
+            "connection silent": _harm(links, "blackhole"),
+            "connection delayed": _harm(links, "delay", delay),
+            "replies dropped": _harm(links, "drop_replies"),
+            "database cut": _harm([self._to_ledger], "cut"),
+            "database silent": _harm([self._to_ledger], "blackhole"),
+            "host silent at a write": self._lose_network(b"UPDATE"),
+            "host silent at a commit": self._lose_network(COMMIT),
         }
 
     def _crash(self, seed):

@@ -27,8 +27,6 @@ class Fault:
     ended: float
     #: None for a server's fault, which concerns every client.
     client: int | None = None
-    #: Whether the topology admits that this fault can give two holders.
-    forgets: bool = False
 
 
 @dataclass
@@ -37,8 +35,6 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     #: For each name, how many increments committed and what they came to.
     tallies: dict[str, tuple[int, int]] = field(default_factory=dict)
-    #: The attempts that wrote over another total than they had read, by when they asked.
-    stale_writes: set[float] = field(default_factory=set)
     #: Records still stored at the end.
     leftovers: int = 0
     #: Tracebacks of anything but the three lock errors and a broken connection.

@@ -31,6 +31,10 @@ def disconnect_replicas(primary):
     ask(primary, "CLIENT", "KILL", "TYPE", "replica")
 
 
+def reconnect_replicas(primary):
+    ask(primary, "ACL", "SETUSER", "default", "+@all")
+
+
 def until_promoted(replica):
     wait_until(lambda: is_primary(replica), f"{replica} to take over")
 

@@ -11,7 +11,7 @@ from time import monotonic
 
 import lab
 from tests.faults import client
-from tests.faults.checker import GRACE, TTL
+from tests.faults.checker import TTL, free_after
 from tests.faults.clients import Client
 from tests.faults.history import Fault, History, read_journal
 from tests.support.servers import migrated
@@ -38,11 +38,9 @@ def run(topology_class, plan):
         ledger = stack.enter_context(lab.Postgres(durable=False))
         entry = migrated(ledger.database("ledger"))
         tallies = stack.enter_context(ledger.connect("ledger"))
-        tallies.execute(
-            "CREATE TABLE tally (name text PRIMARY KEY, commits int, total int, stale float8[])"
-        )
-        for name in client.BRIEF + client.LONG:
-            tallies.execute("INSERT INTO tally VALUES (%s, 0, 0, '{}')", [name])
+        tallies.execute("CREATE TABLE tally (name text PRIMARY KEY, commits int, total int)")
+        for name in client.NAMES:
+            tallies.execute("INSERT INTO tally VALUES (%s, 0, 0)", [name])
         topology = stack.enter_context(topology_class())
         topology.start()
         prober, *clients = [Client(n, topology, entry, directory) for n in range(CLIENTS + 1)]
@@ -58,9 +56,8 @@ def run(topology_class, plan):
         for path in directory.iterdir():
             read_journal(path, history)
         _end_with_their_clients(history.attempts, history.faults + deaths)
-        for name, commits, total, stale in tallies.execute("SELECT * FROM tally"):
+        for name, commits, total in tallies.execute("SELECT * FROM tally"):
             history.tallies[name] = commits, total
-            history.stale_writes.update(stale)
         return history
 
 
@@ -108,14 +105,14 @@ class _Schedule:
         """Every kind comes once before any comes again. Some end within a ttl, some outlast it."""
         deck += [] if deck else chance.sample(sorted(faults), len(faults))
         kind, began = deck.pop(), monotonic()
-        for _ in faults[kind]():
+        for _ in faults[kind]:
             time.sleep(chance.uniform(0.05, TTL * chance.choice((0.5, 0.5, 1.5, 2.5))))
-        self._faults.append(Fault(kind, began, monotonic(), victim, kind in self._topology.forgets))
+        self._faults.append(Fault(kind, began, monotonic(), victim))
 
 
 def _probe(prober, topology, plan):
     """With every client dead, the names have to come free and the store to empty itself."""
-    time.sleep(GRACE + 0.1)
+    time.sleep(max(map(free_after, client.NAMES)) + 0.1)
     prober.start(plan.seed, client.probe)
     prober.process.receive()
     with suppress(TimeoutError):

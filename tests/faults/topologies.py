@@ -3,8 +3,8 @@
 A fault is a generator: it does its harm, yields wherever time should pass, and then repairs it.
 """
 
+import time
 from contextlib import ExitStack, suppress
-from functools import partial
 from zlib import crc32
 
 from redis import RedisError
@@ -13,8 +13,18 @@ import lab
 from django_dlock.backends.redis.backend import SHARDS
 from django_dlock.core.settings import DATABASE, QUORUM, REDIS
 from tests.faults.checker import TTL
-from tests.faults.client import BRIEF, LONG
-from tests.faults.operations import Migration, ask, follow, force_failover, promote, until_promoted
+from tests.faults.client import NAMES
+from tests.faults.operations import (
+    Migration,
+    ask,
+    disconnect_replicas,
+    follow,
+    force_failover,
+    promote,
+    reconnect_replicas,
+    until_promoted,
+)
+from tests.support.marks import count_stored
 from tests.support.servers import migrated
 from tests.support.stores import redis_alias, sentinel_cache
 
@@ -37,9 +47,37 @@ def freeze(server):
     server.thaw()
 
 
+def flush(server):
+    ask(server, "FLUSHALL")
+    yield
+
+
+def restart_empty(server):
+    server.restart_empty()
+    yield
+
+
+def restart_from_snapshot(server):
+    ask(server, "SAVE")
+    yield
+    yield from crash(server)
+
+
+def after_disconnecting_replicas(primary, fault):
+    disconnect_replicas(primary)
+    time.sleep(1)  # A write waits so long for a replica that has left.
+    yield
+    yield from fault
+    reconnect_replicas(primary)
+
+
+def forgetting(server):
+    return {"flushed": flush(server), "restarted empty": restart_empty(server)}
+
+
 def count_keys(server):
     with server.client() as client:
-        return client.dbsize()
+        return count_stored(client)
 
 
 def count_rows(server):
@@ -48,8 +86,6 @@ def count_rows(server):
 
 
 class Topology(ExitStack):
-    #: The faults after which it admits to two holders.
-    forgets = ()
     caches = {}
     guarding = True
     #: The server and the DATABASES entry of the lock table, if it has one.
@@ -66,7 +102,11 @@ class Topology(ExitStack):
 
     def faults(self, chance):
         server = chance.choice(self.servers)
-        return {"server killed": partial(crash, server), "server frozen": partial(freeze, server)}
+        faults = {"server killed": crash(server), "server frozen": freeze(server)}
+        if redises := [each for each in self.servers if each is not self.postgres]:
+            server = chance.choice(redises)
+            faults |= {**forgetting(server), "old snapshot": restart_from_snapshot(server)}
+        return faults
 
     def stored(self):
         return sum((count_rows if s is self.postgres else count_keys)(s) for s in self.servers)
@@ -79,9 +119,34 @@ class Database(Topology):
         self.dlock = {"default": ROWS}
 
 
-class Single(Topology):
-    forgets = ("server killed",)
+class Standby(Topology):
+    """One address that moves to an asynchronous standby."""
 
+    def start(self):
+        self.start_postgres()
+        self.servers = [self.postgres]
+        self.dlock = {"default": ROWS}
+        self._links = []
+
+    def connect(self, links):
+        super().connect(links)
+        self._links += links.values()
+
+    def faults(self, chance):
+        return {**super().faults(chance), "stale standby promoted": self._fail_over()}
+
+    def _fail_over(self):
+        with lab.Proxy(self.postgres.port) as replication:
+            standby = self.enter_context(lab.Postgres(durable=False, standby_of=replication.port))
+        yield
+        self.postgres.close()
+        standby.promote()
+        self.postgres, self.servers = standby, [standby]
+        for proxy in self._links:
+            proxy.target_port = standby.port
+
+
+class Single(Topology):
     def start(self):
         self.servers = [self.enter_context(lab.Redis())]
         self.dlock = {"default": redis_alias(self.servers[0].url())}
@@ -121,10 +186,12 @@ class Replicated(Topology):
 
     def faults(self, chance):
         return {
-            "primary killed": self._fail_over,
-            "primary frozen": partial(freeze, self.primary),
-            "replica killed": self._crash_replica,
-            "replica frozen": partial(freeze, self.replica),
+            "primary killed": self._fail_over(self.replication.blackhole),
+            "stale replica promoted": self._fail_over(self._disconnect),
+            "primary frozen": freeze(self.primary),
+            "replica killed": self._crash_replica(),
+            "replica frozen": freeze(self.replica),
+            **{kind: self._then_follow(each) for kind, each in forgetting(self.primary).items()},
         }
 
     def stored(self):
@@ -134,9 +201,18 @@ class Replicated(Topology):
         yield from crash(self.replica)
         follow(self.replica, self.replication.port)
 
-    def _fail_over(self):
+    def _then_follow(self, fault):
+        yield from fault
+        promote(self.primary)  # Its own configuration may make it a replica.
+        follow(self.replica, self.replication.port)
+
+    def _disconnect(self):
+        self.replication.cut()
+        time.sleep(1)  # A write waits so long for a replica that has left.
+
+    def _fail_over(self, hold_back):
         """The replica lags first, so the primary dies with writes that only it has."""
-        self.replication.blackhole()
+        hold_back()
         yield
         self.primary.kill()
         self.replication.cut()
@@ -150,23 +226,28 @@ class Replicated(Topology):
 
 
 class Sentinel(Topology):
+    down_after = 2
+
     def start(self):
-        self.group = self.enter_context(lab.SentinelGroup(down_after=2))
+        self.group = self.enter_context(lab.SentinelGroup(down_after=self.down_after))
         self.servers = [*self.group.nodes, *self.group.sentinels]
         self.caches = {"locks": {**sentinel_cache(self.group), "LOCATION": self.group.url()}}
         self.dlock = {"default": {"BACKEND": REDIS, "OPTIONS": {"cache": "locks"}}}
 
     def faults(self, chance):
         group = self.group
-        [replica] = group.replicas
-        return {
-            "primary killed": partial(self._then_rejoin, self._depose(crash)),
-            "primary frozen": partial(self._then_rejoin, self._depose(freeze)),
-            "failover forced": partial(self._then_rejoin, self._force()),
-            "replica killed": partial(self._then_rejoin, crash(replica)),
-            "replica frozen": partial(self._then_rejoin, freeze(replica)),
-            "sentinel killed": partial(self._then_rejoin, crash(chance.choice(group.sentinels))),
+        primary, [replica] = group.primary, group.replicas
+        faults = {
+            "primary killed": self._depose(crash),
+            "primary frozen": self._depose(freeze),
+            "failover forced": self._force(),
+            "replica killed": crash(replica),
+            "replica frozen": freeze(replica),
+            "sentinel killed": crash(chance.choice(group.sentinels)),
+            "stale replica promoted": after_disconnecting_replicas(primary, self._force()),
+            **forgetting(primary),
         }
+        return {kind: self._then_rejoin(fault) for kind, fault in faults.items()}
 
     def stored(self):
         return count_keys(self.group.primary)
@@ -188,6 +269,12 @@ class Sentinel(Topology):
         yield
 
 
+class HastySentinel(Sentinel):
+    """Sentinels first ping a new primary after a second, so these may elect the old one again."""
+
+    down_after = 1
+
+
 class Cluster(Topology):
     def start(self):
         self.cluster = self.enter_context(lab.Cluster(replicas=1, node_timeout=1.5))
@@ -195,7 +282,7 @@ class Cluster(Topology):
         self.dlock = {"default": redis_alias(self.servers[0].url(), cluster=True)}
 
     def faults(self, chance):
-        key = key_of(chance.choice(BRIEF + LONG))
+        key = key_of(chance.choice(NAMES))
         primary = self.cluster.primary_for(key)
         [replica] = self.cluster.replicas_of(primary)
         faults = {
@@ -205,8 +292,12 @@ class Cluster(Topology):
             "replica killed": crash(replica),
             "replica frozen": freeze(replica),
             "slot moved": self._move(key),
+            "stale replica promoted": after_disconnecting_replicas(
+                primary, self._depose(crash(primary), replica)
+            ),
+            **forgetting(primary),
         }
-        return {kind: partial(self._then_settle, fault) for kind, fault in faults.items()}
+        return {kind: self._then_settle(fault) for kind, fault in faults.items()}
 
     def stored(self):
         return sum(map(count_keys, self.cluster.primaries))
@@ -236,9 +327,11 @@ class Cluster(Topology):
 
 TOPOLOGIES = {
     "sentinel": Sentinel,
+    "hasty": HastySentinel,
     "cluster": Cluster,
     "quorum": Quorum,
     "replica": Replicated,
     "database": Database,
+    "standby": Standby,
     "redis": Single,
 }

@@ -1,8 +1,8 @@
 """Looking at locks from outside."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from django_dlock import LockBusy, distributed_lock, force_release, held_locks
+from django_dlock import LockBusy, LockUnavailable, distributed_lock, force_release, held_locks
 from lab import wait_until
 from tests.support.children import in_thread
 
@@ -22,6 +22,14 @@ def is_free(name, **terms):
 
 def until_free(name, timeout=20):
     wait_until(lambda: is_free(name), f"{name!r} to be free", timeout)
+
+
+def until_it_answers():
+    def answers():
+        with suppress(LockUnavailable):
+            return held_locks("default") is not None
+
+    wait_until(answers, "the store to answer")
 
 
 def until_waiting(name, count):

@@ -8,6 +8,7 @@ from django_dlock.backends import locmem
 from django_dlock.backends.database.sqlite import lock_file
 from django_dlock.core.settings import DATABASE, MEMORY, QUORUM, REDIS
 from lab import MariaDB
+from tests.support.marks import as_if_long_in_use, count_stored
 
 TABLES = ["django_dlock_lock", "django_dlock_entry"]
 SQL = ["sqlite", "postgres", "mariadb", "pgbouncer"]
@@ -37,12 +38,7 @@ class Store:
         rows = sum(
             run(f"SELECT count(*) FROM {each}")[0][0] for run in self.tables for each in TABLES
         )
-        keys = sum(
-            client.hlen(key) if client.type(key) == b"hash" else 1
-            for client in self.clients
-            for key in client.scan_iter()
-        )
-        return rows + keys + len(self._in_memory())
+        return rows + sum(map(count_stored, self.clients)) + len(self._in_memory())
 
     def wipe(self):
         for run in self.tables:
@@ -50,6 +46,7 @@ class Store:
                 run(f"DELETE FROM {table}")
         for client in self.clients:
             client.flushdb()
+            as_if_long_in_use(client)
         self._in_memory().clear()
 
     def _in_memory(self):

@@ -10,13 +10,14 @@ from django.apps import apps
 from django.db import connections, router
 from django.db.utils import load_backend
 
-from django_dlock.backends.base import Alias, Backend, canonical_host
+from django_dlock.backends.base import Alias, canonical_host
 from django_dlock.backends.database import bulk, postgresql
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.mysql import MySQLConnection
 from django_dlock.backends.database.operation import Operation
 from django_dlock.backends.database.postgresql import PostgreSQLConnection
 from django_dlock.backends.database.sqlite import SQLiteConnection
+from django_dlock.backends.grace import ForgetfulBackend
 from django_dlock.backends.pool import Pool
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.backends.waiters import Listener, Subscription
@@ -38,7 +39,7 @@ SECOND_LOOK = 0.02
 _backends: Callable[[], "WeakSet[DatabaseBackend]"] = per_process(WeakSet)
 
 
-class DatabaseBackend(Backend):
+class DatabaseBackend(ForgetfulBackend):
     option_types: ClassVar = {"database": (str,)}
 
     def __init__(self, alias: Alias) -> None:
@@ -51,6 +52,7 @@ class DatabaseBackend(Backend):
         wrapper = load_backend(settings["ENGINE"]).DatabaseWrapper
         self._vendor = wrapper.vendor
         self._refuse_unusable_database()
+        self.forgets = self._vendor == "postgresql"
         self._name = settings["NAME"]
         on_server = self._vendor != "sqlite"
         port = str(settings["PORT"] or DEFAULT_PORTS.get(self._vendor))
@@ -65,17 +67,27 @@ class DatabaseBackend(Backend):
         self._listener = Listener(self._subscribe)
         _backends().add(self)
 
-    def acquire(self, bid: Bid) -> Answer:
+    def _acquire(self, bid: Bid) -> Answer:
         return self._call(bid.name, lambda db: Operation(db, bid).acquire())
 
-    def release(self, bid: Bid) -> bool:
+    def _release(self, bid: Bid) -> bool:
         return self._call(bid.name, lambda db: Operation(db, bid).release())
 
-    def renew(self, bids: list[Bid]) -> list[bool | None]:
+    def _renew(self, bids: list[Bid]) -> list[bool | None]:
         return self._call(None, lambda db: bulk.renew(db, bids))
 
-    def transfer(self, bid: Bid, successor: Bid) -> bool:
+    def _transfer(self, bid: Bid, successor: Bid) -> bool:
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
+
+    def _reclaim(self, bids: list[Bid]) -> list[bool | None]:
+        return self._call(None, lambda db: [Operation(db, bid).reclaim() for bid in bids])
+
+    def _read_marks(self, names: list[str]) -> list[tuple[object, float] | None]:
+        def read(db: Connection) -> list[tuple[object, float] | None]:
+            db.confirm_run()
+            return [(db.run_id, db.grace_left())] * len(names)
+
+        return self._call("", read)
 
     def revoke(self, bid: Bid) -> bool:
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
@@ -145,7 +157,12 @@ class DatabaseBackend(Backend):
 
     def _connect(self) -> Connection:
         db: Connection = VENDORS[self._vendor](self._settings)
-        self._notifies = db.notifies
+        try:
+            self._perform(db, type(db).read_mark)
+        except BaseException:
+            db.close()
+            raise
+        self._notifies, self._server.run_id = db.notifies, db.run_id
         return db
 
     def _subscribe(self) -> Subscription:

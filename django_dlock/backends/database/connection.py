@@ -4,12 +4,14 @@ Django only supplies the parameters. So an ENGINE's pool never sees the connecti
 of `connection_created` runs for it.
 """
 
+import math
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.utils import load_backend
 
 from django_dlock.errors import LockUnavailable
+from django_dlock.runtime.process import now
 
 ATTEMPTS = 20
 
@@ -26,13 +28,17 @@ def driver_and_parameters(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]
 
 
 class Connection:
-    statements: ClassVar[dict[str, str]]
+    statements: dict[str, str]
     #: How the driver writes a named parameter.
     placeholder = "%({})s"
     #: Whether the server can tell a waiter that its turn has come.
     notifies = False
     #: The least that a turn at a lock takes, hand-off included.
     shortest_turn = 0.0015
+    #: Tells this run of this server from every other, where a replica's promotion can be noticed.
+    run_id = ""
+    #: On our clock, the grace period ends between these two moments.
+    grace_ends = -math.inf, -math.inf
 
     def __init__(self, driver_connection: Any) -> None:
         self.raw = driver_connection
@@ -58,6 +64,12 @@ class Connection:
             self.execute("leave_queue", values, flush=False)
         return fence
 
+    def read_mark(self) -> None:
+        """Set `grace_ends`, once for each connection."""
+
+    def confirm_run(self) -> None:
+        """Fail unless the server answers, and is still the one that `run_id` stands for."""
+
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         """Tell a name's first waiter to ask again, if the server can."""
 
@@ -70,6 +82,9 @@ class Connection:
         return self.cursor.fetchall() if self.cursor.description else []
 
     # What does not.
+
+    def grace_left(self) -> float:
+        return max(self.grace_ends[1] - now(), 0)
 
     def execute(
         self, statement: str, values: dict[str, Any], flush: bool = True, **lists: list[str]

@@ -53,7 +53,7 @@ class Operation:
     def acquire(self) -> Answer:
         bid = self._bid
         # A waiter that has to poll seldom finds the name free, so it reads before it writes.
-        likely_free = self._db.notifies or not bid.since
+        likely_free = (self._db.notifies or not bid.since) and not self._db.grace_left()
         if likely_free and (fence := self._insert_lock(bid.since or BEHIND_ALL)):
             return fence
         has_joined = False
@@ -88,6 +88,24 @@ class Operation:
                 self._wake_next(seen)
                 return held
 
+    def reclaim(self) -> bool:
+        """A bid for a name without a row makes an empty one first, and the rule then fills it."""
+        bid = self._bid
+        while self._db.grace_left():
+            # Any other bid may have to displace the readers, one by one.
+            seen = self._read("read_summary" if bid.shared else "read_one")
+            if not seen.record.reclaim(bid):
+                break
+            if seen.lock is None:
+                self._insert_lock(BEFORE_ALL, empty=True)
+            elif not seen.is_shared and seen.record.find(bid.token) not in seen.belong_in_lock():
+                self._empty_lock(seen.lock, seen.record.expires)
+            elif self._write(seen):
+                if now() < self._db.grace_ends[0]:
+                    return True
+                self.release()  # Somebody else may have come and gone meanwhile.
+        return False
+
     def apply(self, rule: Callable[..., bool], *successor: Bid) -> bool:
         """For the rules that change a holder's entry."""
         self._final_token = (self._bid, *successor)[-1].token
@@ -114,13 +132,13 @@ class Operation:
             return mine.fence if self._write(seen) else 0
         return self._join_sharers(seen, seen.lock, mine) if self._delete_entries(seen) else 0
 
-    def _insert_lock(self, since: int) -> int:
+    def _insert_lock(self, since: int, empty: bool = False) -> int:
         bid = self._bid
         name = bid.name.encode("unicode_escape").decode()
         # PostgreSQL lets a parameter have only one type, so the digest is given twice.
         values = {**self._keys, "key": self._keys["digest"], "name": name, "since": since}
         values["ttl"] = micros(bid.ttl)
-        if not is_exclusive(bid):  # The row begins empty, and the bid joins it on its next pass.
+        if empty or not is_exclusive(bid):  # The bid joins the empty row on its next pass.
             self._db.insert_lock({**values, "version": SHARED, "owner": new_token(), "entries": ""})
             return 0
         line = str(Entry.of(bid, HELD, waiters().inbox))
@@ -133,8 +151,7 @@ class Operation:
         """A sharer's row begins as a waiter's. One statement changes it and the lock's row."""
         record = seen.record
         if not seen.is_shared:  # Its holder has expired.
-            empty = LockRow(SHARED, new_token(), lock.fence, max(mine.expires, lock.fence), "")
-            self._change("update_lock", empty._asdict(), lock)
+            self._empty_lock(lock, mine.expires)
             return 0
         if mine not in seen.rows:
             since, expires = self._bid.since or record.now, record.now + micros(WAITER_TTL)
@@ -150,13 +167,19 @@ class Operation:
         self._wake_next(seen)
         return mine.fence
 
+    def _empty_lock(self, lock: LockRow, expires: int) -> None:
+        empty = LockRow(SHARED, new_token(), lock.fence, max(expires, lock.fence), "")
+        self._change("update_lock", empty._asdict(), lock)
+
     # Reading, and storing what a rule has changed. A write is False if its row has changed since.
 
-    def _read(self) -> Snapshot:
+    def _read(self, statement: str = "read_summary") -> Snapshot:
         if now() > self._give_up:
             raise LockUnavailable("The lock's rows change too fast to be written.")
         values = {**self._keys, "successor": self._final_token}
-        return Snapshot(self._db.execute("read_summary", values).rows)
+        seen = Snapshot(self._db.execute(statement, values).rows)
+        seen.record.grace = micros(self._db.grace_left())
+        return seen
 
     def _write(self, seen: Snapshot) -> bool:
         """In this order, so that the lock's row always outlasts the holders that it stands for."""
@@ -196,7 +219,7 @@ class Operation:
 
     def _insert_entry(self, entry: Entry) -> None:
         self._bid.since = entry.since  # Even if the reply is lost, it knows that it has a row.
-        self._db.execute("insert_entry", {**self._keys, **_columns(entry)}, flush=False)
+        self._db.execute("insert_entry", {**self._keys, **_columns(entry)}, flush=entry.holds)
 
     def _change(
         self, statement: str, values: dict[str, Any], before: LockRow | Entry, flush: bool = True

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from django_dlock.backends.database.connection import Connection, Result, driver_and_parameters
+from django_dlock.backends.database.mark import READ_MARK, TIMELINE, mark_values
 from django_dlock.backends.database.sql import (
     JOINABLE,
     PROMOTION,
@@ -24,9 +25,13 @@ from django_dlock.backends.waiters import Subscription, waiters
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import new_token, now, per_process
 
+RUN = "date_part('epoch', pg_postmaster_start_time())::numeric::text"
+# A pooler can move a connection to a promoted standby. This is 1, or else an error, after which
+# we connect again and read the mark.
+SAME_RUN = f"(1 / ({RUN} = '<run>')::int)"
 # Statements that may grant a name take turns, so a fence drawn before the row is won cannot be
 # older than one given out meanwhile. The turn ends with the statement.
-TURN = "pg_advisory_xact_lock(1684827491, %(turn)s)"
+TURN = f"pg_advisory_xact_lock(1684827491, %(turn)s * {SAME_RUN})"
 MOMENT = f"FROM (SELECT {{now}} AS moment FROM {TURN}) AS turn"
 NOTIFY_FIRST = (
     "(SELECT pg_notify('dlock_' || inbox, token) FROM (SELECT inbox, token FROM {entries} "
@@ -41,6 +46,8 @@ END_STATEMENTS = (
 )
 CONFLICTS = ("40001", "40P01")
 UNDEFINED_TABLE = "42P01"
+#: The answers of a server that has no timelines, or withholds them.
+NO_TIMELINES = ("0A000", "42501", "42883", "55000")
 
 #: This process's connections, and the tags of those that we closed while a statement was running.
 _open: Callable[[], "WeakSet[PostgreSQLConnection]"] = per_process(WeakSet)
@@ -59,6 +66,7 @@ class PostgreSQLConnection(Connection):
         f"WHERE {JOINABLE} AND {TURN} IS NOT NULL RETURNING 1) UPDATE {{entries}} e "
         f"SET {PROMOTION} WHERE {STILL_WAITING} AND EXISTS (SELECT FROM joined)",
         release_alone=f"{STATEMENTS['release_alone']} RETURNING {NOTIFY_FIRST}",
+        confirm_run=f"SELECT {SAME_RUN}",
         wake_first_waiter=f"SELECT {NOTIFY_FIRST}, {NO_FLUSH}",
     )
 
@@ -75,7 +83,13 @@ class PostgreSQLConnection(Connection):
         self._mutex = Mutex()
         _open().add(self)
         self._end_statements_given_up()
-        [(pid,)] = self.run("SELECT pg_backend_pid()").rows
+        [(pid, run, is_standby)] = self.run(
+            f"SELECT pg_backend_pid(), {RUN}, pg_is_in_recovery()"
+        ).rows
+        if is_standby:
+            raise driver.OperationalError("the server is a standby")
+        self.run_id = run
+        self.statements = {name: sql.replace("<run>", run) for name, sql in self.statements.items()}
         # A pooler makes up its own process id, and keeps neither SET, PREPARE nor LISTEN.
         self.notifies = direct = pid == self.raw.info.backend_pid
         if role := settings["OPTIONS"].get("assume_role"):
@@ -102,6 +116,20 @@ class PostgreSQLConnection(Connection):
 
     def insert_lock_and_leave_queue(self, values: dict[str, Any]) -> int:
         return self.insert_lock(values, "insert_lock_and_leave_queue")
+
+    def read_mark(self) -> None:
+        try:
+            [(timeline,)] = self.run(TIMELINE).rows
+        except Exception as error:
+            if sqlstate(error) not in NO_TIMELINES:
+                raise
+            return
+        sent = now()
+        for (left,) in self.run(READ_MARK, mark_values(timeline)).rows:
+            self.grace_ends = sent + left, now() + left
+
+    def confirm_run(self) -> None:
+        self.execute("confirm_run", {})
 
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         self.execute("wake_first_waiter", keys)

@@ -1,6 +1,7 @@
 """A lock that is held when enough independent stores say so."""
 
 import atexit
+import math
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from django_dlock.backends.base import Alias, Backend
 from django_dlock.backends.quorum.election import Election
-from django_dlock.backends.quorum.member import Member, Vote
+from django_dlock.backends.quorum.member import Member, Vote, renew
 from django_dlock.backends.quorum.poll import Poll
 from django_dlock.backends.quorum.records import merge
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
@@ -33,6 +34,7 @@ class QuorumBackend(Backend):
         self.parts = [part for backend in backends for part in (backend, *backend.parts)]
         self.stores = [store for backend in backends for store in backend.stores]
         self._refuse_repeats(self.stores)
+        self.forgets = any(backend.forgets for backend in backends)
         self._members = [Member(backend) for backend in backends]
         self._majority = len(backends) // 2 + 1
         self._votes: WeakKeyDictionary[Bid, list[Vote]] = WeakKeyDictionary()
@@ -41,7 +43,7 @@ class QuorumBackend(Backend):
     def acquire(self, bid: Bid) -> Answer:
         needed = self._needed(bid)
         election = Election(bid, self._votes_on(bid), needed)
-        fence = election.fence(now() - max(bid.ttl, self.alias.ttl))
+        fence = election.fence()
         try:
             self._refuse_unsound_members(bid.name)
         except Exception:
@@ -66,9 +68,9 @@ class QuorumBackend(Backend):
         votes: dict[Member, list[Vote]] = {member: [] for member in self._members}
         for bid in bids:
             for vote in self._votes_on(bid):
-                vote.bid.ttl = bid.ttl
+                vote.bid.ttl, vote.bid.fence = bid.ttl, bid.fence
                 votes[vote.member].append(vote)
-        poll = Poll(MANY, self._members, lambda m: m.backend.renew([v.bid for v in votes[m]]))
+        poll = Poll(MANY, self._members, lambda member: renew(member, votes[member]))
         answers = {
             vote: answer
             for member, renewed in poll.everything(self._majority).items()
@@ -95,13 +97,11 @@ class QuorumBackend(Backend):
         # A member that is silent may be one of a holder's majority.
         return merge(answers.values(), self._majority - (len(self._members) - len(answers)))
 
+    def sure_until(self, bid: Bid) -> float:
+        return sorted(vote.sure_until() for vote in self._votes_on(bid))[-self._needed(bid)]
+
     def sweep(self) -> None:
         """Each member is swept as an alias of its own."""
-
-    def check(self) -> None:
-        for member in self._members:
-            member.backend.check()
-        self._refuse_unsound_members("check")
 
     def wakes_waiters(self) -> bool:
         return sum(member.backend.wakes_waiters() for member in self._members) >= self._majority
@@ -137,12 +137,19 @@ class QuorumBackend(Backend):
         votes = {vote: answers.get(vote) for vote in self._votes_on(bid)}
         verdict = self._verdict(bid, list(votes.values()))
         lacking = [vote for vote, answer in votes.items() if answer is False]
-        if verdict is False or not lacking:
+        # Without a verdict, a silent member may have forgotten the lease and let another win.
+        sure_until = math.inf if verdict else self.sure_until(bid)
+        if verdict is False or not lacking or now() > sure_until:
             return verdict
         for vote in lacking:
             vote.asked = True
         poll = Poll(bid.name, lacking, lambda vote: vote.restore(bid.fence))
-        return verdict or self._verdict(bid, list((votes | poll.everything()).values())) or None
+        if verdict:
+            return True
+        restored = self._verdict(bid, list((votes | poll.everything()).values()))
+        if now() < sure_until:
+            return restored or None
+        return False if restored else None
 
     def _verdict(self, bid: Bid, answers: list[bool | None]) -> bool | None:
         needed = self._needed(bid)

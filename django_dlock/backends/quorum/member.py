@@ -58,6 +58,8 @@ class Vote:
     unanswered_release = False
     #: The answer to the last `acquire`, if it came.
     answer: Answer | None = None
+    #: Whether the member, when it last said, had the bid as a holder.
+    holds = False
 
     def __init__(self, member: Member, bid: Bid) -> None:
         self.member = member
@@ -69,6 +71,7 @@ class Vote:
         if self.unanswered_release:
             raise LockUnavailable("A member has left a release unanswered.", self.bid.name)
         self.answer = self.backend.acquire(self.bid)
+        self.holds = isinstance(self.answer, int)
         return self.answer
 
     def undo(self, last: bool) -> None:
@@ -78,7 +81,7 @@ class Vote:
             self.release(0)
 
     def release(self, fence: int) -> bool:
-        self.bid.fence = fence
+        self.bid.fence, self.holds = fence, False
         return self.backend.release(self.bid)
 
     def release_later(self) -> None:
@@ -89,7 +92,8 @@ class Vote:
 
     def transfer(self, fence: int, successor: "Vote") -> bool:
         self.bid.fence = fence
-        return self.backend.transfer(self.bid, successor.bid)
+        successor.bid.fence, successor.holds = fence, self.backend.transfer(self.bid, successor.bid)
+        return successor.holds
 
     def raise_fence(self, fence: int) -> bool:
         """A holder that transfers the lock to itself leaves its fence on record."""
@@ -99,4 +103,18 @@ class Vote:
         """Give the member a valid lease that it lacks."""
         if self.withdrawn or self.unanswered_release:
             return False
-        return isinstance(self.acquire(0, FIRST), int) and self.raise_fence(fence)
+        answer = self.acquire(0, FIRST)
+        if isinstance(answer, int):
+            return self.raise_fence(fence)
+        self.holds = bool(answer.grace) and self.backend.reclaim(self.bid)
+        return self.holds
+
+    def sure_until(self) -> float:
+        return self.backend.sure_until(self.bid) if self.holds else -math.inf
+
+
+def renew(member: Member, votes: list[Vote]) -> list[bool | None]:
+    answers = member.backend.renew([vote.bid for vote in votes])
+    for vote, answer in zip(votes, answers, strict=True):
+        vote.holds = vote.holds if answer is None else answer
+    return answers

@@ -9,8 +9,8 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AskError, ClusterDownError, MovedError, RedisClusterException
 from redis.retry import Retry
 
-from django_dlock.backends.redis.config import Config
-from django_dlock.backends.redis.connection import EVALSHA, Command
+from django_dlock.backends.redis.config import RESP2, Config
+from django_dlock.backends.redis.connection import Command
 from django_dlock.backends.redis.primary import Primary
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.mutex import Mutex
@@ -49,7 +49,7 @@ class Cluster:
         return [self._follow(how, primary, *each) for each in zip(calls, replies, strict=True)]
 
     def _on_shard(self, how: How, calls: list[Command]) -> tuple[Primary, list[Any]]:
-        key = calls[0][len(EVALSHA)]
+        key = calls[0][0]
         primary = self.locate(key)
         try:
             replies = how(primary, calls)
@@ -69,7 +69,7 @@ class Cluster:
                 break
             primary = self._primary(reply.host or primary.node["host"], reply.port)
             if isinstance(reply, MovedError):
-                self._reroute({call[len(EVALSHA)]: primary})
+                self._reroute({call[0]: primary})
                 primary, [reply] = self._on_shard(how, [call])
             else:
                 _, reply = how(primary, [("ASKING",), call])
@@ -121,10 +121,10 @@ class Cluster:
                 self._client = RedisCluster.from_url(
                     self._config.url,
                     require_full_coverage=False,
-                    protocol=2,
                     retry=Retry(NoBackoff(), 0),
                     socket_timeout=MAP_TIMEOUT,
                     socket_connect_timeout=MAP_TIMEOUT,
+                    **RESP2,
                     **{name: value for name, value in kwargs.items() if name.startswith(wanted)},
                 )
         except (RedisError, RedisClusterException, OSError) as error:

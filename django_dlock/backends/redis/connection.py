@@ -9,77 +9,97 @@ from typing import Any
 from hiredis import pack_command
 from redis import exceptions
 
+from django_dlock.backends.grace import GRACE, LOOK_INTERVAL
 from django_dlock.backends.redis.config import Config
 from django_dlock.backends.redis.sentinels import Address
+from django_dlock.backends.rules import micros
 from django_dlock.runtime.process import now
 
-SCRIPT = files(__package__).joinpath("rules.lua").read_bytes()
-#: What comes before the script's key and arguments.
-EVALSHA = b"EVALSHA", hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().encode(), b"1"
+SCRIPT = "".join(
+    files(__package__).joinpath(each).read_text() for each in ("mark.lua", "rules.lua")
+)
 
 #: Errors that a new connection may cure: it looks the primary up and loads the script again.
 STALE = (exceptions.ReadOnlyError, exceptions.MasterDownError, exceptions.NoScriptError)
 
-#: How long we trust what a server said about its replicas and its eviction policy.
-INFO_INTERVAL = 1.0
-RUN = re.compile(rb"run_id:(\w+).*uptime_in_seconds:(\d+)", re.DOTALL)
-#: Our records have no Redis expiry, which keeps them from the volatile-* policies.
-EVICTING = re.compile(rb"maxmemory_policy:(allkeys\S+)")
+#: How long we trust what a server said about its replicas and about being the primary.
+INFO_INTERVAL = LOOK_INTERVAL
+RUN_ID = re.compile(rb"run_id:(\w+)")
+#: It changes whenever a replica is promoted, which may happen twice to one process.
+PROMOTION = re.compile(rb"master_replid2:(\w+)")
+#: A replica is listed as online while it still loads its snapshot, but has acknowledged nothing.
+FOLLOWER = re.compile(rb"state=online,offset=[1-9]")
+WITHHELD = re.compile(
+    r"(?i)no permissions|unknown (redis )?(sub)?command|can't run this|ACL failure"
+)
 
-#: Bytes and strings, but no numbers: hiredis crashes if a signal handler raises while it is
-#: formatting one.
+#: A command, or a call of the script, which begins with its key in bytes. Neither has numbers:
+#: hiredis crashes if a signal handler raises while it is formatting one.
 Command = tuple[Any, ...]
 
 
 class Run:
-    """One run of one server. Nothing learnt about it holds for its successor, or after a restart.
+    """One server's time as the primary. Nothing learnt about it holds for the next one.
 
-    `about` is its INFO server. Where that is forbidden, all that we know of it is its address.
+    `about` is its INFO. Where that is forbidden, all that we know of it is its address.
     """
 
-    def __init__(
-        self, config: Config, address: Address | None = None, about: object = None
-    ) -> None:
+    def __init__(self, config: Config, address: Address | None = None, about: bytes = b"") -> None:
         self._config = config
         self.address = address
-        found = RUN.search(about) if isinstance(about, bytes) else None
-        self.id = found[1].decode() if found else ""
-        # Uptime is the difference of two whole seconds.
-        self.started = now() - max(int(found[2]) - 1, 0) if found else -math.inf
+        self.promotion = promotion_in(about)
+        process = RUN_ID.search(about)
+        self.id = f"{process[1][:16].decode()}.{self.promotion}" if process else ""
+        # With the run in its text, the script cannot be used for another run by mistake.
+        self.script = f"local RUN, GRACE = '{self.id or '-'}', {micros(GRACE)}\n{SCRIPT}".encode()
+        sha = hashlib.sha1(self.script, usedforsecurity=False).hexdigest()
+        self.evalsha = b"EVALSHA", sha.encode(), b"1"
         #: How many replicas we count on, and how many have to acknowledge a write.
         self.replicas, self.needed = 0, config.replicas or 0
-        #: Its eviction policy, if that could drop a held lock.
-        self.eviction = ""
-        self.info_due = -math.inf if config.needs_info else math.inf
+        self.has_wait = True
+        self.info_due = -math.inf
 
-    def note(self, online: int, memory: bytes, waited: bool) -> None:
-        """Take in the number of replicas online, and INFO memory.
+    def count_followers(self, replication: bytes) -> int:
+        return len(FOLLOWER.findall(replication)) if self.has_wait else 0
+
+    def note(self, followers: int, waited: bool) -> None:
+        """Take in the number of replicas that follow.
 
         A replica that has left may be the new primary, and the old one is the last to hear. So
         fewer are counted on only when we have `waited` for them in vain.
         """
-        config = self._config
-        policy = EVICTING.search(memory)
-        self.eviction = policy[1].decode() if policy and config.checks_storage else ""
-        self.replicas = online if waited else max(online, self.replicas)
-        self.needed = self.replicas if config.replicas is None else config.replicas
+        wanted = self._config.replicas
+        self.replicas = followers if waited else max(followers, self.replicas)
+        self.needed = self.replicas if wanted is None else wanted
         self.info_due = now() + INFO_INTERVAL
+
+
+def promotion_in(info: bytes) -> str:
+    found = PROMOTION.search(info)
+    return found[1][:16].decode() if found else ""
+
+
+def is_withheld(reply: object) -> bool:
+    """Whether the server forbids a command or lacks it, be it inside the script or not."""
+    return isinstance(reply, exceptions.ResponseError) and bool(WITHHELD.search(str(reply)))
 
 
 class Connection:
     """redis-py's client would send a command twice behind our back, and costs twice as much."""
 
-    run: Run
-
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, run: Run) -> None:
         self.raw = connection
+        self.run = run
         connection.connect()
 
     def send(self, commands: list[Command]) -> tuple[Run, list[Any]]:
         """One round trip. Return who answered, and the replies. An error is a reply too."""
-        raw, replies, sent = self.raw, [], now()
+        raw, replies, sent, evalsha = self.raw, [], now(), self.run.evalsha
         try:
-            packed = b"".join(map(pack_command, commands))
+            packed = b""
+            for command in commands:
+                whole: Any = evalsha + command if type(command[0]) is bytes else command
+                packed += pack_command(whole)
             raw.send_packed_command([packed], False)
             for _ in commands:
                 try:

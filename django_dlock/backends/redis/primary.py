@@ -5,12 +5,17 @@ import time
 from typing import Any
 
 from redis import RedisError, ResponseError
-from redis.exceptions import NoPermissionError
 
 from django_dlock.backends.pool import Pool
 from django_dlock.backends.redis.config import Config
-from django_dlock.backends.redis.connection import SCRIPT, Command, Connection, Run
-from django_dlock.backends.redis.sentinels import Sentinels
+from django_dlock.backends.redis.connection import (
+    Command,
+    Connection,
+    Run,
+    is_withheld,
+    promotion_in,
+)
+from django_dlock.backends.redis.sentinels import Address, Sentinels
 from django_dlock.backends.server import Server
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import now
@@ -23,8 +28,7 @@ ATTEMPTS = 5
 ELECTION_PATIENCE = 2.0
 ELECTION_PAUSE = 0.05
 
-GREETING: list[Command] = [("SCRIPT", "LOAD", SCRIPT), ("INFO", "server")]
-INFO: list[Command] = [("INFO", "replication"), ("INFO", "memory")]
+SERVER, REPLICATION = ("INFO", "server"), ("INFO", "replication")
 
 
 class Shortfall(LockUnavailable):
@@ -65,6 +69,8 @@ class Primary(Server):
                 self.pool.close()  # A connection that was opened on old news led elsewhere.
             elif (type(count) is int and count >= needed) or _all_refused(replies):
                 return replies
+            elif is_withheld(count):
+                self._do_without_wait(run, count)
             elif self.inspect(waited_on=run) is run and run.needed >= needed:
                 problem = f"{needed} replicas had to acknowledge, and the server answered {count}"
                 raise Shortfall(str(self._config.alias.unavailable(problem)))
@@ -74,66 +80,77 @@ class Primary(Server):
     def inspect(self, waited_on: Run | None = None) -> Run:
         """Find a server that has not been deposed, and count its replicas."""
         give_up = now() + ELECTION_PATIENCE
-        while self._config.needs_info:
-            run, (replication, memory) = self.pool.call(Connection.send, INFO)
-            if isinstance(replication, ResponseError):
-                raise self._no_info(replication)
-            online = replication.count(b"state=online")
+        while True:
+            run, [reply] = self.pool.call(Connection.send, [REPLICATION])
+            replication = self._info(reply)
+            followers = run.count_followers(replication)
             elected, doubt = run.address, ""
             if self._sentinels:
                 # While our replicas all follow it, only one that we never saw can have taken over.
-                presumed = run.address if 0 < run.replicas <= online else None
+                presumed = run.address if 0 < run.replicas <= followers else None
                 elected, doubt = self._sentinels.primary(presumed)
-            if elected == run.address and not doubt:
-                run.note(online, memory, waited=run is waited_on)
+            is_over = elected != run.address or promotion_in(replication) != run.promotion
+            if not (is_over or doubt):
+                run.note(followers, waited=run is waited_on)
                 self.current = run
                 return run
             run.info_due = -math.inf
-            if elected != run.address:
+            if is_over:
                 self.pool.close()
             if now() > give_up:
                 raise self._config.alias.unavailable(doubt or "the primary keeps changing")
             time.sleep(ELECTION_PAUSE if doubt else 0)
-        return self.current
-
-    def refuse_eviction(self) -> None:
-        run = self.current if now() < self.current.info_due else self.inspect()
-        if run.eviction:
-            raise self._config.alias.refuse(
-                f"this Redis may evict a held lock (maxmemory-policy is {run.eviction}). Set "
-                "maxmemory-policy to noeviction or a volatile-* policy, or use another server. "
-                'To accept the risk, set "allow_unsafe_storage": True.'
-            )
 
     def connect(self) -> Connection:
-        raw: Any = self._config.connection(**self.node)
-        address = None
+        node, address = self.node, None
         if self._sentinels:
             address, doubt = self._sentinels.primary()
             if not address:
                 raise RedisError(doubt)
-            raw.connect_to(address)
-        connection = Connection(raw)
-        connection.run = known = self.current
-        _, (loaded, about) = connection.send(GREETING)
-        if isinstance(loaded, ResponseError):
-            connection.close()
-            raise loaded
-        run = Run(self._config, address, about)
-        if (run.address, run.id) != (known.address, known.id):
-            connection.run = self.current = run
-            self.run_id, self.started = run.id, run.started
+            node = {"host": address[0], "port": address[1]}
+        raw, known = self._config.connection(**node), self.current
+        try:
+            connection = Connection(raw, known)
+            connection.run = run = self._greet(connection, address)
+        except BaseException as error:
+            raw.disconnect()
+            if is_withheld(error):
+                raise self._config.withheld(error) from None
+            raise
+        if (run.address, run.promotion, run.id) == (known.address, known.promotion, known.id):
+            connection.run = known
+        else:
+            self.current, self.run_id = run, run.id
             if known.id or known.address:
                 self.pool.close()  # After a failover the old primary may still take writes.
         return connection
 
-    def _no_info(self, error: Exception) -> Exception:
-        if not (isinstance(error, NoPermissionError) or str(error).startswith("unknown")):
-            return self._config.alias.unavailable(f"Redis answered: {error}")
-        return self._config.alias.refuse(
-            f"Redis refused INFO ({error}), which tells us about replicas and eviction. Allow "
-            'it, or set "replicas" to a number and "allow_unsafe_storage" to True.'
-        )
+    def _greet(self, connection: Connection, address: Address | None) -> Run:
+        """Find out which run it is, and give it its script."""
+        _, about = connection.send([SERVER, REPLICATION])
+        run = Run(self._config, address, b"".join(map(self._info, about)))
+        if not (run.id or self._config.allows_unknown_run):
+            raise self._config.alias.refuse(
+                "this Redis does not say which run it is (INFO server, run_id), so a restart from "
+                "an old snapshot or a failover could give one lock to two holders. Allow INFO, "
+                'or set "allow_unsafe_storage": True to accept that.'
+            )
+        _, [loaded] = connection.send([("SCRIPT", "LOAD", run.script)])
+        if isinstance(loaded, ResponseError):
+            raise loaded
+        return run
+
+    def _info(self, reply: Any) -> bytes:
+        if isinstance(reply, ResponseError) and not is_withheld(reply):
+            raise self._config.alias.unavailable(f"Redis answered: {reply}")
+        return reply if isinstance(reply, bytes) else b""
+
+    def _do_without_wait(self, run: Run, error: object) -> None:
+        if self._config.replicas:
+            raise self._config.alias.refuse(
+                f'this Redis has no WAIT ({error}), so it cannot count replicas. Remove "replicas".'
+            )
+        run.has_wait, run.replicas, run.needed, run.info_due = False, 0, 0, -math.inf
 
 
 def _all_refused(replies: list[Any]) -> bool:

@@ -1,16 +1,11 @@
--- The grant rules of ../rules.py, for the records in one hash (field: name, value: record).
+-- After mark.lua: the rules of ../rules.py, for the records in one hash (field: name, value: record).
 -- A record is a line "<format> <highest fence>", then a line for each entry:
 --   <token> <state> <expires> <since> <fence> <shared> <limit> <ttl> <inbox> <holder>
 -- Only the front of a queue is parsed, so a long queue costs little more than a short one.
-local key, op, name, token = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-local call, find, match, format, sub = redis.call, string.find, string.match, string.format, string.sub
-local time = call('TIME')
-local now = time[1] * 1000000 + time[2]
-local record = name and call('HGET', key, name)
 
 -- The short path: taking a free name, and leaving it free. `terms` is an entry's last five fields.
 
-if op == 'acquire' and not record then
+if op == 'acquire' and not record and grace == 0 then
   local stamp, terms = format('%d', now), ARGV[4]
   call('HSET', key, name, '1 ' .. stamp .. '\n' .. token
     .. format(' H %d ', now + match(terms, '^%d %d+ (%d+)')) .. stamp .. ' ' .. stamp .. ' ' .. terms .. '\n')
@@ -92,7 +87,7 @@ end
 local function save()
   local lines, offers = {format('1 %d\n', fence)}, {}
   for i, e in ipairs(front) do
-    if e.state == 'W' then e.state, offers[#offers + 1] = 'O', e end
+    if e.state == 'W' and grace == 0 then e.state, offers[#offers + 1] = 'O', e end
     lines[i + 1] = line(e)
   end
   if from then lines[#lines + 1] = sub(record, rest, from - 1) .. (mine and line(mine) or '') end
@@ -143,6 +138,30 @@ local function enqueue(terms, since, queue_for)
   mine.shared, mine.limit, mine.inbox = match(terms, '^(%d) (%d+) %d+ (%S+)')
 end
 
+local function reclaim(who, its_fence, terms)
+  local shared, limit, ttl = match(terms, '^(%d) (%d+) (%d+)')
+  local expires, lines = format('%d', now + ttl), {}
+  mine, from = nil, nil
+  find_mine(who)
+  if holds(mine) then
+    if mine.state == 'R' then return false end
+    mine.expires = expires
+    return true
+  elseif grace == 0 then
+    return false
+  end
+  for text, other, state, its_end, granted, its_shared, its_limit in
+      string.gmatch(sub(record, rest), '((%x+) (%a) (%d+) %d+ (%d+) (%d) (%d+) [^\n]*\n)') do
+    local is_rival = (state == 'H' or state == 'R') and its_end + 0 > now
+      and (its_shared ~= shared or its_limit == '1' or limit == '1')
+    if is_rival and granted + 0 > its_fence + 0 then return false end
+    if not is_rival and other ~= who then lines[#lines + 1] = text end
+  end
+  front = {{token = who, state = 'H', expires = expires, since = its_fence, fence = its_fence, terms = terms}}
+  record, rest, from, fence = table.concat(lines), 1, nil, math.max(fence, its_fence + 0)
+  return true
+end
+
 open()
 if op == 'acquire' then
   local terms, since, queue_for = ARGV[4], match(ARGV[5], '(%d+) (%d+)')
@@ -150,7 +169,7 @@ if op == 'acquire' then
   if not holds(mine) then enqueue(terms, since, queue_for) end
   admit()
   local is_admitted = not from
-  if is_admitted and mine.state ~= 'R' then
+  if is_admitted and mine.state ~= 'R' and grace == 0 then
     if mine.state == 'W' then
       fence = math.max(now, fence + 1)
       mine.state, mine.since, mine.fence = 'H', format('%d', now), format('%d', fence)
@@ -162,8 +181,11 @@ if op == 'acquire' then
   local first_expiry = math.huge
   for _, e in ipairs(front) do first_expiry = math.min(first_expiry, e.expires + 0) end
   local holder = match(front[1].terms, '^%d %d+ %d+ %S+ (.*)')
-  local refusal = {mine.since + 0, first_expiry - now, count_ahead(), holder}
+  local refusal = {mine.since + 0, first_expiry - now, count_ahead(), holder, grace}
   if queue_for == '0' and not holds(mine) then
+    if is_admitted then  -- Only the grace period has kept it out.
+      for i = #front, 1, -1 do if front[i] == mine then table.remove(front, i) end end
+    end
     mine = nil
     admit()
   end
@@ -195,6 +217,17 @@ elseif op == 'renew' then  -- name, token, ttl; name, token, ttl; ...
   end
   for i = 3, #ARGV, 3 do renewed[i / 3] = held[ARGV[i]] and '1' or '0' end
   return table.concat(renewed)
+
+elseif op == 'reclaim' then  -- name, token, fence, terms; name, token, fence, terms; ...
+  local reclaimed = {}
+  for i = 2, #ARGV, 4 do
+    name, record = ARGV[i], call('HGET', key, ARGV[i])
+    open()
+    local is_back = reclaim(ARGV[i + 1], ARGV[i + 2], ARGV[i + 3])
+    if is_back then save() end
+    reclaimed[#reclaimed + 1] = is_back and '1' or '0'
+  end
+  return table.concat(reclaimed)
 
 elseif op == 'transfer' then
   local floor, successor, ttl, holder = ARGV[4], ARGV[5], ARGV[6], ARGV[7]

@@ -8,6 +8,7 @@ import pytest
 
 from django_dlock import (
     LockBusy,
+    LockLost,
     LockUnavailable,
     distributed_lock,
     force_release,
@@ -28,7 +29,9 @@ from tests.support.looking import (
     token,
     until_refused,
     until_renewed,
+    until_settled,
 )
+from tests.support.marks import count_stored
 from tests.support.stores import redis_alias
 
 
@@ -51,11 +54,11 @@ def test_no_call_waits_for_a_silent_minority_and_its_backlog_is_bounded(trio, us
     urls = [f"{server.url()}?socket_timeout=90" for server in trio.servers]
     use(default=quorum_of(*MEMBERS), **dict(zip(MEMBERS, map(redis_alias, urls), strict=True)))
     silent = get_backend("default")._members[0]
-    get_backend("default").check()
+    take_and_release("connect")
+    until_settled()
     # Nothing times out now, so a call that waited for the member would not come back.
     monkeypatch.setattr(member, "STUCK", 90)
     monkeypatch.setattr(poll, "GIVE_UP", 90)
-    monkeypatch.setattr(election, "SAME_AGE", 90)
     trio.servers[0].freeze()
     in_thread(lambda: [take_and_release(f"n{number}") for number in range(20)]).result(40)
     monkeypatch.setattr(member.Member, "stuck", property(lambda each: each is silent))
@@ -64,7 +67,7 @@ def test_no_call_waits_for_a_silent_minority_and_its_backlog_is_bounded(trio, us
     assert member.BACKLOG <= len(silent.backlog) <= before + 2
     trio.servers[0].thaw()
     wait_until(lambda: not silent.backlog, "the member to catch up")
-    assert trio.servers[0].client().dbsize() == 0
+    assert count_stored(trio.servers[0].client()) == 0
 
 
 def test_a_member_whose_replica_stalls_is_outvoted(trio, stack, use):
@@ -217,25 +220,40 @@ def test_a_lease_that_ends_while_it_is_being_spread_leaves_nothing(trio, monkeyp
     trio.until_holders("a", [], [], [])
 
 
-def test_a_member_that_restarts_empty_does_not_help_to_outvote_the_holder(trio, monkeypatch):
-    monkeypatch.setattr(election, "SAME_AGE", 0)
+def test_a_member_that_restarts_empty_neither_outvotes_the_holder_nor_delays_others(trio):
     lease = trio.hold_on_the_first_two("a", ttl=600)
-    trio.servers[0].kill()
-    trio.servers[0].start()
+    trio.servers[0].restart_empty()
     trio.links[1].delay(0.03)  # The only member that knows the holder answers last.
-    monkeypatch.setattr(member, "STUCK", 2)
-    assert not is_free("a")
     assert is_free("b")
-    trio.until_holders("a", [], [token(lease)], [])
+    assert get_backend("one").grace_left("b")
+    assert not is_free("a")
+    assert holders(trio.servers[0], "a") == [token(lease)]
 
 
-def test_a_restart_and_a_second_failure_together_give_two_holders(trio):
+@pytest.mark.parametrize("second", ["cut off", "empty"])
+def test_a_holder_outlasts_a_restart_and_a_second_failure_together(trio, second):
+    with trio.hold_on_the_first_two("a", ttl=600) as lease:
+        trio.servers[0].restart_empty()
+        trio.links[1].cut() if second == "cut off" else trio.servers[1].restart_empty()
+        assert not is_free("a")
+        lease.check()
+
+
+def test_a_holder_that_was_away_is_not_put_back_where_another_may_have_come_and_gone(
+    trio, monkeypatch
+):
+    monkeypatch.setattr("django_dlock.core.grant.LOOK_INTERVAL", 600)
     lease = trio.hold_on_the_first_two("a", ttl=600)
-    trio.servers[0].kill()
-    trio.servers[0].start()
+    trio.servers[0].restart_empty()
     trio.links[1].cut()
     assert is_free("a")
-    assert not lease.lost
+    trio.links[1].heal()
+    trio.links[0].cut()  # Now one member has the lease, one is free, and the third is silent.
+    [grant] = lease.grants
+    assert get_backend("default").renew([grant.bid]) == [None]
+    trio.links[0].heal()
+    with pytest.raises(LockLost):
+        lease.check()
 
 
 def test_a_lease_counts_from_before_the_members_were_asked(trio):

@@ -14,6 +14,7 @@ from tests.faults.operations import ask
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
 from tests.support.looking import quorum_of, renew_in, take_and_release, token, until_renewed
+from tests.support.marks import count_stored
 from tests.support.stores import redis_alias
 
 IN_MEMORY = {"BACKEND": MEMORY}
@@ -164,10 +165,8 @@ def test_two_aliases_for_one_redis_are_refused(use, stack, disguise):
     }[disguise]
     use(default=quorum_of("a", "b"), a=redis_alias(server.url()), b=redis_alias(other))
     with pytest.raises(ImproperlyConfigured, match="are one store"):
-        get_backend("default").check()
-    with pytest.raises(ImproperlyConfigured, match="are one store"):
         take_and_release("a")
-    wait_until(lambda: not server.client().dbsize(), "the grants to be undone", 10)
+    wait_until(lambda: not count_stored(server.client()), "the grants to be undone", 10)
 
 
 def test_two_aliases_for_one_database_server_are_refused(use, servers):
@@ -182,15 +181,15 @@ def test_two_aliases_for_one_database_server_are_refused(use, servers):
         take_and_release("a")
 
 
-def test_a_member_that_may_evict_is_refused_until_that_is_put_right(trio):
+def test_a_member_that_withholds_a_command_is_refused_until_that_is_put_right(trio):
     def refused():
         try:
             take_and_release("a")
         except ImproperlyConfigured as error:
-            return "may evict" in str(error)
+            return "withholds" in str(error)
         return False
 
-    ask(trio.servers[0], "CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    ask(trio.servers[0], "ACL", "SETUSER", "default", "-time")
     wait_until(refused, "the refusal", 20)
-    ask(trio.servers[0], "CONFIG", "SET", "maxmemory-policy", "noeviction")
+    ask(trio.servers[0], "ACL", "SETUSER", "default", "+time")
     wait_until(lambda: not refused(), "locking to go on", 20)

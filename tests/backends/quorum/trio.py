@@ -4,6 +4,7 @@ from django_dlock import distributed_lock
 from django_dlock.core.settings import get_backend
 from lab import Proxy, Redis, wait_until
 from tests.support.looking import holders, quorum_of, token, until_settled
+from tests.support.marks import as_if_long_in_use
 from tests.support.stores import redis_alias
 
 MEMBERS = ("one", "two", "three")
@@ -12,6 +13,8 @@ MEMBERS = ("one", "two", "three")
 class Trio:
     def __init__(self, stack, use):
         self.servers = [stack.enter_context(Redis()) for _ in MEMBERS]
+        for server in self.servers:
+            as_if_long_in_use(server.client())
         self.links = [stack.enter_context(Proxy(server.port)) for server in self.servers]
         proxied = [redis_alias(f"redis://127.0.0.1:{link.port}") for link in self.links]
         self.dlock = {"default": quorum_of(*MEMBERS), **dict(zip(MEMBERS, proxied, strict=True))}
@@ -21,9 +24,6 @@ class Trio:
         self.until_holders("connect", [], [], [])
         until_settled()
         self.members = get_backend("default")._members
-        for member in self.members:
-            # Or one slow read makes a server seem to have started after a grant on another.
-            member.backend.server("connect").started -= 10
 
     def until_holders(self, name, *expected):
         def matches():

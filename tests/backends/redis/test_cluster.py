@@ -6,9 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from django_dlock import LockBusy, LockUnavailable, distributed_lock, held_locks
-from django_dlock.core.settings import get_backend
 from lab import Cluster, Redis, wait_until
-from tests.faults.operations import Migration, ask, disconnect_replicas, until_promoted
+from tests.faults.operations import Migration, ask, until_promoted
 from tests.faults.topologies import count_keys, key_of
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
@@ -20,6 +19,7 @@ from tests.support.looking import (
     until_refused,
     until_renewed,
 )
+from tests.support.marks import as_if_long_in_use
 from tests.support.stores import redis_alias
 
 
@@ -37,6 +37,8 @@ def replicated():
 
 
 def _using(cluster, use):
+    for primary in cluster.primaries:
+        as_if_long_in_use(primary.client())
     use(default=redis_alias(cluster.url(), cluster=True))
     yield cluster
     cluster.thaw()
@@ -128,7 +130,7 @@ def test_holders_and_waiters_carry_on_when_their_shard_fails_over(cluster, fault
         assert [info.name for info in held_locks("default")] == ["a"]
         assert not waiter.done()
     assert waiter.result(60) > lease.fence
-    get_backend("default").check()
+    assert held_locks("default") == []
 
 
 def test_a_planned_failover_costs_no_call(cluster):
@@ -149,30 +151,6 @@ def test_a_grant_that_the_shards_replica_lacks_is_unavailable_and_undone(cluster
         take_and_release("a")
     assert holders(primary, "a") == []
     assert is_free(other)
-
-
-def test_a_shard_that_is_back_empty_before_its_failover_gives_two_holders(cluster, stack):
-    primary = shard_of(cluster, "a")
-    [replica] = cluster.replicas_of(primary)
-    ask(replica, "CONFIG", "SET", "cluster-replica-no-failover", "yes")
-    stack.callback(ask, replica, "CONFIG", "SET", "cluster-replica-no-failover", "no")
-    first = distributed_lock("a", ttl=600).acquire()
-    primary.kill()
-    cluster.start()
-    assert is_free("a")
-    assert not first.lost
-
-
-def test_promoting_a_shards_disconnected_replica_gives_two_holders(cluster):
-    old = shard_of(cluster, "a")
-    [new] = cluster.replicas_of(old)
-    disconnect_replicas(old)
-    first = distributed_lock("a", ttl=600).acquire()
-    old.kill()
-    until_promoted(new)
-    cluster.start()
-    assert is_free("a")
-    assert not first.lost
 
 
 def test_a_server_that_is_no_cluster_or_has_no_slots_is_unavailable(use, stack):

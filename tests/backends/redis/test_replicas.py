@@ -3,14 +3,14 @@
 import asyncio
 
 import pytest
-from django.core.exceptions import ImproperlyConfigured
 
-from django_dlock import LockLost, LockUnavailable, distributed_lock
+from django_dlock import LockUnavailable, distributed_lock
 from lab import Proxy, Redis, wait_until
-from tests.faults.operations import ask, promote
+from tests.faults.operations import ask, follow, promote
 from tests.support.children import in_thread
 from tests.support.locks import hold, is_free, until_lost, until_waiting
 from tests.support.looking import holders, take_and_release, token, until_refused, until_renewed
+from tests.support.marks import as_if_long_in_use
 from tests.support.stores import redis_alias
 
 
@@ -19,6 +19,7 @@ class Deployment:
         self.primary = stack.enter_context(Redis())
         self.links = [stack.enter_context(Proxy(self.primary.port)) for _ in range(count)]
         self.replicas = [stack.enter_context(Redis(replica_of=link)) for link in self.links]
+        as_if_long_in_use(self.primary.client())
         self._address = stack.enter_context(Proxy(self.primary.port))
         use(default=redis_alias(f"redis://127.0.0.1:{self._address.port}", **options))
 
@@ -102,13 +103,21 @@ def test_a_holder_keeps_its_lock_when_the_primary_dies(deploy):
     assert take_and_release("a", wait=0) > lease.fence
 
 
-def test_without_acknowledgement_the_same_failover_gives_two_holders(deploy):
-    site = deploy(replicas=0)
-    site.links[0].blackhole()
-    first = distributed_lock("a").acquire()
-    site.fail_over()
-    assert is_free("a")
-    assert not first.lost
+def test_a_replica_that_is_loading_its_snapshot_is_not_waited_for(deploy, stack):
+    site = deploy(0)
+    site.primary.client().mset({f"key{number}": number for number in range(20_000)})
+    loading = stack.enter_context(Redis("--key-load-delay", "5000"))
+    with distributed_lock("a", ttl=1.5) as lease:
+        ask(loading, "REPLICAOF", site.primary.host, site.primary.port)
+
+        def listed():
+            return site.primary.info("replication").get("slave0", {}).get("state") == "online"
+
+        wait_until(listed, "the primary to list the replica as online")
+        until_renewed(lease, times=3)
+        assert take_and_release("b")
+    assert "cmdstat_wait" not in site.primary.info("commandstats")
+    assert site.primary.info("replication")["slave0"]["offset"] == 0
 
 
 def test_auto_goes_on_without_a_replica_that_has_died_and_counts_it_again_when_back(deploy):
@@ -124,19 +133,10 @@ def test_auto_goes_on_without_a_replica_that_has_died_and_counts_it_again_when_b
 
 
 def test_a_strict_number_does_not_go_on_without_its_replica(deploy):
-    site = deploy(replicas=1, allow_unsafe_storage=True)
+    site = deploy(replicas=1)
     site.replicas[0].kill()
     with pytest.raises(LockUnavailable):
         take_and_release("a")
-
-
-def test_auto_gives_two_holders_if_a_disconnected_replica_is_promoted(deploy):
-    site = deploy()
-    site.links[0].cut()
-    first = distributed_lock("a").acquire()
-    site.fail_over()
-    assert is_free("a")
-    assert not first.lost
 
 
 @pytest.mark.parametrize("replicas", ["auto", 2])
@@ -147,30 +147,13 @@ def test_requiring_both_replicas_refuses_the_lock_while_one_stalls(deploy, repli
         take_and_release("a")
 
 
-def test_requiring_one_of_two_and_promoting_the_other_reports_the_loss(deploy):
-    site = deploy(2, replicas=1)
-    site.links[1].blackhole()
-    lease = distributed_lock("a", ttl=1.5).acquire()
-    assert holders(site.replicas[0], "a") == [token(lease)]
-    site.fail_over(1)
-    until_lost(lease)
-    with pytest.raises(LockLost):
-        lease.release()
-
-
-def test_a_primary_that_restarts_empty_before_any_failover_gives_two_holders(deploy):
-    site = deploy()
-    first = distributed_lock("a").acquire()
-    site.primary.kill()
-    site.primary.start()
-    assert is_free("a")
-    assert not first.lost
-
-
-def test_a_user_who_may_not_count_replicas_is_told_what_to_set(deploy, use):
-    site = deploy(0)
-    ask(site.primary, "ACL", "SETUSER", "default", "-info")
-    with pytest.raises(ImproperlyConfigured, match='set "replicas" to a number'):
-        take_and_release("a")
-    use(default=redis_alias(site.primary.url(), replicas=0, allow_unsafe_storage=True))
-    assert take_and_release("a")
+@pytest.mark.parametrize(("count", "replicas"), [(1, 0), (2, 1)])
+def test_a_holder_keeps_its_lock_on_a_replica_that_did_not_acknowledge_it(deploy, count, replicas):
+    site = deploy(count, replicas=replicas)
+    site.links[-1].blackhole()
+    with distributed_lock("a") as lease:
+        site.fail_over(-1)
+        for other in site.replicas[:-1]:
+            follow(other, site.replicas[-1].port)
+        assert not is_free("a")
+        assert holders(site.replicas[-1], "a") == [token(lease)]

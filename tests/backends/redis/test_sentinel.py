@@ -1,17 +1,15 @@
 """A primary and a replica under three Sentinels, configured through django-redis."""
 
 import asyncio
-from contextlib import suppress
 
 import pytest
-from redis import ResponseError
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.redis import connection, sentinels
 from django_dlock.backends.redis.sentinels import Sentinels
 from django_dlock.core.settings import REDIS, get_backend
-from lab import SentinelGroup, wait_until
-from tests.faults.operations import ask, disconnect_replicas, force_failover, is_primary
+from lab import wait_until
+from tests.faults.operations import ask, force_failover, is_primary
 from tests.support.children import in_thread
 from tests.support.locks import is_free
 from tests.support.looking import (
@@ -22,27 +20,18 @@ from tests.support.looking import (
     until_refused,
     until_renewed,
 )
+from tests.support.marks import as_if_long_in_use
+from tests.support.sentinels import QuickGroup, hurry
 from tests.support.stores import sentinel_cache
 
 DB = 1
-
-
-def hurry(sentinel, period):
-    with suppress(ResponseError):  # Before Redis 7 the test only takes longer.
-        ask(sentinel, "SENTINEL", "DEBUG", period, 100)
-
-
-class QuickGroup(SentinelGroup):
-    def _assemble(self):
-        super()._assemble()
-        for sentinel in self.sentinels:
-            hurry(sentinel, "PUBLISH-PERIOD")
 
 
 @pytest.fixture
 def deploy(stack, use):
     def deploy(**options):
         group = stack.enter_context(QuickGroup(**options))
+        as_if_long_in_use(group.client(DB))
         cache = sentinel_cache(group)
         cache["OPTIONS"]["PASSWORD"] = group.password
         use({"locks": cache}, default={"BACKEND": REDIS, "OPTIONS": {"cache": "locks"}})
@@ -195,24 +184,6 @@ def test_a_grant_that_a_hung_replica_lacks_is_unavailable_and_undone(group):
     with pytest.raises(LockUnavailable, match="1 replicas had to acknowledge"):
         take_and_release("a")
     assert holders(group.primary, "a", DB) == []
-
-
-def test_a_primary_that_is_back_empty_before_the_sentinels_act_gives_two_holders(group):
-    primary, first = group.primary, distributed_lock("a").acquire()
-    primary.kill()
-    primary.start()
-    assert is_free("a")
-    assert not first.lost
-
-
-def test_electing_a_replica_that_was_disconnected_gives_two_holders(group):
-    old = group.primary
-    disconnect_replicas(old)
-    first = distributed_lock("a", ttl=600).acquire()
-    force_failover(group)
-    old.kill()
-    assert is_free("a")
-    assert not first.lost
 
 
 def test_locking_goes_on_without_the_replica_and_one_sentinel(group):
