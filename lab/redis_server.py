@@ -55,6 +55,8 @@ class Redis(Server):
 
     def client(self, db: int = 0, **options: Any) -> redis.Redis:
         """A new redis-py client that never re-sends a command."""
+        if self._driver.VERSION < (5,):  # It speaks only protocol 2.
+            options.pop("protocol", None)
         return self._driver.Redis.from_url(self.url(db), **{"socket_timeout": 10, **options})
 
     def info(self, section: str) -> dict[str, Any]:

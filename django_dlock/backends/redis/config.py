@@ -80,7 +80,7 @@ def _private_pool(url: str, options: Mapping[str, Any]) -> redis.ConnectionPool:
     factory = get_connection_factory(
         options={
             **options,
-            "SENTINEL_KWARGS": {**quick, **once, **(options.get("SENTINEL_KWARGS") or {})},
+            "SENTINEL_KWARGS": {**quick, **once, **(options.get("SENTINEL_KWARGS") or {}), **RESP2},
             "CONNECTION_POOL_KWARGS": _wanted(options.get("CONNECTION_POOL_KWARGS", {})),
         }
     )

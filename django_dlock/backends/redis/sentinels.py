@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from redis import RedisError
+from redis.utils import str_if_bytes
 
 from django_dlock.runtime.process import now
 
@@ -46,11 +47,17 @@ class Sentinels:
         return address, ""
 
     def _view(self, client: Any) -> tuple[int, Address, bool]:
-        state = client.sentinel_master(self._service)
-        epoch, address = int(state["config-epoch"]), (state["ip"], state["port"])
+        fields = self._ask(client, "MASTER")
+        state = dict(zip(fields[::2], fields[1::2], strict=True))
+        epoch, address = int(state["config-epoch"]), (state["ip"], int(state["port"]))
         if "failover_in_progress" not in state["flags"]:
             return epoch, address, False
         # The leader's state changes only once every replica follows, which can take minutes.
-        host, port = client.execute_command("SENTINEL GET-MASTER-ADDR-BY-NAME", self._service)
-        promoted = host.decode() if isinstance(host, bytes) else host, port
+        host, port = self._ask(client, "GET-MASTER-ADDR-BY-NAME")
+        promoted = host, int(port)
         return (epoch, address, True) if promoted == address else (epoch + 1, promoted, False)
+
+    def _ask(self, client: Any, question: str) -> list[str]:
+        """redis-py's own methods for these raise TypeError from 6.3 to 7.0."""
+        reply = client.execute_command("SENTINEL", question, self._service)
+        return [str_if_bytes(each) for each in reply]
