@@ -31,11 +31,11 @@ CACHES: dict[str, Any] = {"default": {"BACKEND": "django.core.cache.backends.loc
 
 # And these move them to Redis. No view or task changes.
 if locks_url := redis_url(os.environ.get("SHOP_LOCKS", "database")):
-    CACHES["locks"] = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": locks_url}
+    CACHES["default"] = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": locks_url}
     DLOCK = {
         "default": {
             "BACKEND": "django_dlock.backends.redis.RedisBackend",
-            "OPTIONS": {"cache": "locks"},
+            "OPTIONS": {"cache": "default"},
         }
     }
 

@@ -2,7 +2,7 @@
 
 A holder writes its token into the name's claim row before it reads anything, and deletes that row
 inside its transaction. A later holder overwrites the token, so the earlier one finds nothing to
-delete and rolls back. This holds even if the lock store has forgotten everything.
+delete and rolls back. This holds whatever has happened to the lock store.
 """
 
 import math

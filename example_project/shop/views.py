@@ -62,7 +62,7 @@ def storefront(request: HttpRequest) -> HttpResponse:
         "product": product,
         "delivery": DELIVERY,
         "database": connection.display_name,
-        "lock_store": "Redis" if "locks" in settings.CACHES else "the database",
+        "lock_store": "Redis" if hasattr(settings, "DLOCK") else "the database",
     }
     return render(request, "shop/storefront.html", context)
 

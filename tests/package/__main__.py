@@ -53,7 +53,7 @@ app = Celery(broker="{broker}", backend="{broker}")
 app.set_default()
 with start_worker(app, perform_ping_check=False):
     with distributed_lock("sync:7"):
-        assert Redis.from_url("{locks}").dbsize() == 1
+        assert any(Redis.from_url("{locks}").hexists(f"dlock:{{n}}", "sync:7") for n in range(32))
         result = sync_account.delay(7)
         while result.state == "PENDING":
             pass
