@@ -8,11 +8,11 @@ anyone else can be granted its name, it has either come back or stopped.
 
 from abc import abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import inf
 from weakref import WeakValueDictionary
 
 from django_dlock.backends.base import Alias, Backend, grouped
+from django_dlock.backends.proofs import LEFT, Mark, Proof, Pulse, Watch
 from django_dlock.backends.rules import Answer, Bid
 from django_dlock.backends.server import Server
 from django_dlock.errors import LockUnavailable
@@ -25,45 +25,6 @@ TRUST = 2.0
 GRACE = TRUST + LOOK_INTERVAL
 
 
-@dataclass(slots=True)
-class Mark:
-    value: object
-    #: On our clock: after it was first read, and before it was last read.
-    since: float
-    seen: float
-
-
-@dataclass(eq=False)
-class Watch:
-    """One place for a mark. It is looked at for as long as a holder refers to this."""
-
-    #: One of the names that are kept there.
-    name: str
-    mark: Mark | None = None
-    answers: bool = True
-
-
-@dataclass(slots=True, eq=False)
-class Proof:
-    """What the store has last said about one of this process's holders."""
-
-    #: From before the request that confirmed the holder, and the run that answered.
-    confirmed: float = -inf
-    run_id: str = ""
-    #: The mark of that time. While it stays, the holder has not been forgotten.
-    mark: Mark | None = None
-    watch: Watch | None = None
-
-    @property
-    def heard(self) -> float:
-        mark = self.mark
-        return max(self.confirmed, mark.seen) if mark else self.confirmed
-
-
-#: In place of the proof of a holder that has been released or passed on.
-LEFT = Proof()
-
-
 class ForgetfulBackend(Backend):
     """Adds the holders' side of the grace period to a store's own operations."""
 
@@ -72,8 +33,7 @@ class ForgetfulBackend(Backend):
     def __init__(self, alias: Alias) -> None:
         super().__init__(alias)
         self._watches: WeakValueDictionary[Hashable, Watch] = WeakValueDictionary()
-        #: When this process was last seen running, and since when it has not stood still.
-        self._awake = now(), -inf
+        self._pulse = Pulse(stall=TRUST)
 
     @abstractmethod
     def _acquire(self, bid: Bid) -> Answer: ...
@@ -114,9 +74,13 @@ class ForgetfulBackend(Backend):
         sent, proof = now(), bid.proof
         if successor is not bid:
             bid.proof = LEFT
-        moved = self._transfer(bid, successor) or (
-            self._comes_back(bid, proof) and self._transfer(bid, successor)
-        )
+        try:
+            moved = self._transfer(bid, successor) or (
+                self._comes_back(bid, proof) and self._transfer(bid, successor)
+            )
+        except BaseException:
+            bid.proof = proof  # For the next attempt.
+            raise
         if moved:
             self._prove(successor, sent)
         return moved
@@ -158,8 +122,13 @@ class ForgetfulBackend(Backend):
     def sure_until(self, bid: Bid) -> float:
         return (bid.proof or LEFT).heard + TRUST if self.forgets else inf
 
+    def confirmed_by(self, bid: Bid) -> str:
+        return (bid.proof or LEFT).run_id
+
+    def tend(self, holding: bool) -> None:
+        self._pulse.beat()
+
     def watched_servers(self) -> list[Server]:
-        self._awake = now(), self._awake_since()
         return list(self._watches_by_server())
 
     def look(self, server: Server) -> bool:
@@ -198,13 +167,14 @@ class ForgetfulBackend(Backend):
 
     def _prove(self, bid: Bid, sent: float) -> None:
         if bid.proof in (None, LEFT):
-            bid.proof = Proof(sent, self.server(bid.name).run_id)
+            server = self.server(bid.name)
+            bid.proof = Proof(sent, server.run_id, server.flushes)
         else:
             self._confirm(bid, bid.proof, sent)
 
     def _confirm(self, bid: Bid, proof: Proof, sent: float) -> None:
-        mark = proof.watch.mark if proof.watch else None
-        proof.confirmed, proof.run_id = sent, self.server(bid.name).run_id
+        mark, server = proof.watch.mark if proof.watch else None, self.server(bid.name)
+        proof.confirmed, proof.run_id, proof.flushes = sent, server.run_id, server.flushes
         proof.mark = mark if mark and mark.since <= sent else None
 
     def _comes_back(self, bid: Bid, proof: Proof | None) -> bool:
@@ -223,14 +193,13 @@ class ForgetfulBackend(Backend):
         """A holder that has been away for long may have missed an earlier grace period.
 
         The name may have had other holders since, whom the store has forgotten too. So it comes
-        back only if the server was the one that was away: it is a new run, and we kept trying.
+        back only if we kept trying, and the server can account for the silence: it is a new run,
+        or it has been busy with a single flush.
         """
         if not self.forgets:
             return False
         if now() < proof.heard + TRUST:
             return True
-        return self.server(bid.name).run_id != proof.run_id and self._awake_since() < proof.heard
-
-    def _awake_since(self) -> float:
-        last_seen, since = self._awake
-        return now() if now() > last_seen + TRUST else since
+        server = self.server(bid.name)
+        was_away = server.run_id != proof.run_id or server.flushes == proof.flushes + 1
+        return was_away and self._pulse.steady_since() < proof.heard

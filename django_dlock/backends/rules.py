@@ -149,9 +149,10 @@ class Record:
         if mine is None or not mine.holds:
             mine = self._enqueue(bid, mine, inbox)
         admitted, place = self.admitted(), self.entries.index(mine)
-        if place < len(admitted) and not (mine.holds or self.grace):
+        may_hold = place < len(admitted) and not self.grace
+        if may_hold and not mine.holds:
             mine.state, mine.fence = HELD, 0
-        if mine.state == HELD and not self.grace:
+        if may_hold and mine.state == HELD:
             if not mine.fence:
                 mine.since = self.now
                 mine.fence = self.fence = max(self.now, self.fence + 1)

@@ -32,6 +32,8 @@ class Breaker:
 class Server:
     #: Differs between servers, and between two runs of one. Empty if unknown.
     run_id = ""
+    #: How often that run has been flushed, as far as is known.
+    flushes = 0
 
     def __init__(self, threads: int = 6) -> None:
         self.breaker = Breaker()

@@ -49,9 +49,14 @@ class Registry:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.grants: dict[str, Grant] = {}
+        #: The rests of min_hold that need no renewal. They can be many, so it seldom looks at them.
+        self.resting: dict[str, Grant] = {}
         #: When the renewer looks next, unless `changed` is set before.
         self.next_look = inf
         self.changed = Event()
+
+    def everything(self) -> list["Grant"]:
+        return list((self.grants | self.resting).values())
 
 
 registry = per_process(Registry)
@@ -122,18 +127,21 @@ class Grant:
         )
 
     def make_sure(self, ahead: float = 0, patience: float = inf) -> float:
-        """Return `sure_until`, once that is `ahead` of now or is the lease's end.
+        """Return `sure_until`, once it is `ahead` of now, is the lease's end, or is brand new.
 
         If the store has been silent for too long for that, wait until it answers the renewer.
         """
-        began = ask_at = now()
+        began, ask_at, before = now(), -inf, inf
         while not self.lost:
             deadline, until, moment = self.deadline, self.sure_until, now()
-            if until > moment + ahead or until >= deadline:
+            if until > moment + ahead or until >= deadline or until > max(before, moment):
                 return until
-            if moment > began + patience:
+            before = until
+            if moment > began + self.ttl:  # It answers, but every answer is too old on arrival.
+                self.report_loss()
+            elif moment > began + patience:
                 raise LockUnavailable(f"The lock {self.name!r} cannot be confirmed.", self.name)
-            if moment >= ask_at:
+            elif moment >= ask_at:
                 ask_at = moment + LOOK_INTERVAL
                 self.renew_now()
             Wait(Event(), ANSWER_POLL).run()
@@ -279,7 +287,7 @@ class Grant:
         sent, successor = now(), bid.successor(new_token(), rest, with_kind(bid.holder, "finished"))
         kept = self.backend.transfer(bid, successor)
         if kept and self.backend.forgets:
-            Remainder(self.backend, successor, sent, self.ttl)
+            Remainder(self.backend, successor, sent)
         return kept
 
     def _forget(self) -> None:
@@ -290,26 +298,36 @@ class Grant:
 
 
 class Remainder(Grant):
-    """The rest of a min_hold. It is renewed only so that it comes back if the store forgets it."""
+    """The rest of a min_hold, kept only so that it comes back if the store forgets it."""
 
-    active = True
-
-    def __init__(self, backend: Backend, bid: Bid, sent: float, ttl: float) -> None:
+    def __init__(self, backend: Backend, bid: Bid, sent: float) -> None:
         super().__init__(backend, bid, self)
         self.limit_to(bid.ttl, bid.ttl)
-        self.ttl = min(ttl, bid.ttl)
         self.deadline = sent + self.ttl * TRUSTED
         self.begin()
 
+    @property
+    def active(self) -> bool:
+        return not self.ended
+
+    def renewed(self, sent: float, answer: bool | None) -> None:
+        super().renewed(sent, answer)
+        grants, resting, token = self._registry.grants, self._registry.resting, self.bid.token
+        home, other = (resting, grants) if answer else (grants, resting)
+        home[token] = self
+        other.pop(token, None)
+
     def report_loss(self) -> None:
+        """Running out is its normal end."""
         self.hand_on()
+        self._registry.resting.pop(self.bid.token, None)
 
 
 def drop_remainders() -> None:
     """Leave them to expire, so that the stores of a test that is over are left alone."""
-    for grant in registry().grants.copy().values():
+    for grant in registry().everything():
         if isinstance(grant, Remainder):
-            grant.hand_on()
+            grant.report_loss()
 
 
 def release_unused(grants: Iterable[Grant], in_background: bool = False) -> Flow[None]:

@@ -77,7 +77,8 @@ class Lease:
         """Raise LockLost unless the lock is still ours. If the store has been silent, ask it."""
         self._raise_if_over()
         for grant in self.grants:
-            grant.make_sure(patience=LOOP_PATIENCE if running_loop() else inf)
+            if not grant.inherited:  # A forked child has nobody to ask.
+                grant.make_sure(patience=LOOP_PATIENCE if running_loop() else inf)
 
     def release(self) -> None:
         """Let go: now, or when the open transaction ends. Raise LockLost if it was lost."""

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from django_dlock.backends.base import Backend, grouped
 from django_dlock.backends.grace import LOOK_INTERVAL
 from django_dlock.backends.server import Server
-from django_dlock.core.grant import Grant, registry
+from django_dlock.core.grant import Grant, Remainder, registry
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.events import Wait
 from django_dlock.runtime.flows import run
@@ -22,7 +22,7 @@ from django_dlock.signals import logger
 
 TICK = LOOK_INTERVAL
 #: So many looks at one server may be under way, begun a second apart.
-OPEN_LOOKS = 4
+OPEN_LOOKS = 8
 RETRY_PAUSE = 0.2
 SWEEP_INTERVAL = 10.0
 THREADS = 64
@@ -38,7 +38,7 @@ class Renewer:
         self._workers = Workers(THREADS)
         self._running: set[Hashable] = set()
         self._started = False
-        self._marks_due = -math.inf
+        self._marks_due = self._resting_due = -math.inf
 
     def watch(self, backends: Iterable[Backend]) -> None:
         self._backends = WeakKeyDictionary(dict.fromkeys(backends, 0.0) | dict(self._backends))
@@ -73,7 +73,13 @@ class Renewer:
     def _look_at_grants(self) -> float:
         """Return when to look again."""
         moment, soonest = now(), math.inf
-        soon, unused, lost = [], [], []
+        soon, unused = [], []
+        lost: list[Grant] = []
+        if moment >= self._resting_due:
+            self._resting_due = moment + SWEEP_INTERVAL
+            lost = [
+                each for each in self._registry.resting.copy().values() if each.lost or each.ended
+            ]
         for grant in self._registry.grants.copy().values():
             if not grant.in_use():
                 unused.append(grant)
@@ -144,13 +150,16 @@ def _look(backend: Backend, server: Server) -> None:
     if backend.look(server):
         affected = [
             grant
-            for grant in registry().grants.copy().values()
+            for grant in registry().everything()
             if (backend is grant.backend or backend in grant.backend.parts)
             and grant.due < math.inf
+            and not (grant.lost or grant.ended)
             and backend.server(grant.name) is server
         ]
-        for batch in grouped(affected, lambda grant: grant.backend).values():
-            renew(batch)
+        # Time is short, so holders that are at work go before the rests of min_hold.
+        batches = grouped(affected, lambda grant: (isinstance(grant, Remainder), grant.backend))
+        for key in sorted(batches, key=lambda key: key[0]):
+            renew(batches[key])
 
 
 def _end(unused: list[Grant], lost: list[Grant]) -> None:

@@ -9,11 +9,13 @@ clocks are compared.
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
 from django.db import Error
 
+from django_dlock.backends.database import DatabaseBackend
 from django_dlock.core.grant import Grant
 from django_dlock.db import statements
 from django_dlock.db.mysql import MySQL
@@ -28,6 +30,9 @@ VENDORS: dict[str, type[Vendor]] = {"postgresql": PostgreSQL, "mysql": MySQL, "s
 #: The timer's part of what is left of the lease. A lease that is being renewed has two thirds of
 #: its ttl left at the least, so it still outlasts a timer that was set before a long statement.
 TIMER_SHARE = 0.5
+#: Its part of the time for which the lease is sure. A process that stalls for longer than the
+#: timer loses its session, so this is as large as MARGIN allows.
+SURE_SHARE = 0.8
 #: The lease has to be this many times the timer, since the commit itself takes time too.
 MARGIN = 1.2
 #: A commit waits for a silent store rather than start with less time than this.
@@ -70,7 +75,7 @@ def time_left(grants: list[Grant], ahead: float = 0) -> float:
         until = math.inf
         for grant in grants:
             until = min(until, grant.make_sure(ahead))
-        if (left := until - now()) > 0:
+        if (left := until - now()) > 0 or any(grant.ended for grant in grants):
             return left
 
 
@@ -103,7 +108,7 @@ class Commit:
         self._lands_by: float | None = None
 
     def begin(self, with_timer: bool) -> bool:
-        timer = time_left(self._grants, TO_COMMIT) * TIMER_SHARE if with_timer else None
+        timer = self._window()[1] if with_timer else None
         # Until begin() returns, an interruption has to assume that the transaction is open.
         self._timer_set, self._own_transaction = now(), True
         self._own_transaction = self.vendor.begin(timer)
@@ -116,10 +121,10 @@ class Commit:
                 # The timer must not end the session while we wait for the store.
                 self._timer_set = now()
                 vendor.start_timer(ends - now())
-            left = time_left(self._grants, TO_COMMIT)
+            left, timer = self._window()
             if left < vendor.timer * MARGIN:
                 self._timer_set = now()
-                vendor.start_timer(left * TIMER_SHARE)
+                vendor.start_timer(timer)
                 continue
             spare = (left - vendor.timer) / 2
             self._lands_by = now() + vendor.timer + spare
@@ -128,10 +133,30 @@ class Commit:
             if committed:
                 return
 
+    @cached_property
+    def _forgettable(self) -> list[Grant]:
+        return [grant for grant in self._grants if not self._is_kept_here(grant)]
+
+    def _is_kept_here(self, grant: Grant) -> bool:
+        """If the lock is in this very run of this server, the commit cannot outlive it."""
+        run_id = isinstance(grant.backend, DatabaseBackend) and grant.backend.confirmed_by(
+            grant.bid
+        )
+        return bool(run_id) and run_id == self.vendor.run_id()
+
+    def _window(self) -> tuple[float, float]:
+        """For how long a commit may still land, and the timer that goes with that."""
+        sure = time_left(self._forgettable, TO_COMMIT)
+        lease = min(grant.deadline for grant in self._grants) - now()
+        for grant in self._grants:
+            if grant.lost:
+                raise grant.error()
+        return min(sure, lease), min(sure * SURE_SHARE, lease * TIMER_SHARE)
+
     def _end_if_unsure(self) -> float:
         """The end of the leases, if a commit would have to wait for a store's answer. Else 0."""
         ends = min(grant.deadline for grant in self._grants)
-        sure_until = min(grant.sure_until for grant in self._grants)
+        sure_until = min((grant.sure_until for grant in self._forgettable), default=math.inf)
         return ends if sure_until < min(ends, now() + TO_COMMIT * MARGIN) else 0
 
     def __enter__(self) -> Self:

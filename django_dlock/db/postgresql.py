@@ -7,8 +7,9 @@ import math
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
-from django_dlock.backends.database.postgresql import sqlstate
+from django_dlock.backends.database.postgresql import RUN, sqlstate
 from django_dlock.db.vendor import Vendor
 
 IDLE, IN_TRANSACTION = 0, 2
@@ -21,6 +22,8 @@ LONGEST_TIMEOUT = 2**31 - 1
 # Django's foreign keys are checked at the commit, which can wait for a row lock for any time.
 CHECK_CONSTRAINTS = "SET LOCAL statement_timeout = {}; SET CONSTRAINTS ALL IMMEDIATE"
 TIMER = "SET LOCAL idle_in_transaction_session_timeout = {}"
+
+_run_ids: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class PostgreSQL(Vendor):
@@ -39,6 +42,15 @@ class PostgreSQL(Vendor):
 
     def in_transaction(self) -> bool:
         return bool(self._status() == IN_TRANSACTION)
+
+    def run_id(self) -> str:
+        if self.driver not in _run_ids and self._status() in (IDLE, IN_TRANSACTION):
+            with self.driver.cursor() as cursor:
+                cursor.execute(f"SELECT pg_backend_pid(), {RUN}")
+                pid, run_id = cursor.fetchone()
+            # Behind a pooler, the next transaction may be on another server.
+            _run_ids[self.driver] = run_id if pid == self.driver.info.backend_pid else ""
+        return _run_ids.get(self.driver, "")
 
     def begin(self, timer: float | None) -> bool:
         if self._status() != IDLE:

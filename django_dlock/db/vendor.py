@@ -33,6 +33,10 @@ class Vendor:
         """False only if there is certainly nothing to commit."""
         return True
 
+    def run_id(self) -> str:
+        """Which run of which server the transaction is on, or "" if that is unknown."""
+        return ""
+
     def begin(self, timer: float | None) -> bool:
         """Open a transaction for one write, with or without a timer. False if one is open."""
         raise NotImplementedError

@@ -89,9 +89,9 @@ class Marker:
         if not self._ours:
             return
         tokens = [self.token, self._running_token]
-        if self._stop_renewing():
-            del tokens[0]
         bids = [Bid(self.name, token, LONGEST_PATIENCE) for token in tokens]
+        if running := self._stop_renewing():  # An old copy of the store may have it as queued.
+            bids = [running, bids[0]]
         try:
             for bid in bids:
                 if self._backend.release(bid):

@@ -16,7 +16,7 @@ from django_dlock.runtime.process import now
 
 POLL = 0.05
 #: The parts of ttl from SIGTERM to SIGKILL, and from SIGKILL to the end of the lease.
-GRACE, MARGIN = 1 / 6, 1 / 12
+CLEAN_UP, MARGIN = 1 / 6, 1 / 12
 PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGTSTP", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 
 
@@ -43,10 +43,10 @@ def supervise(command: Sequence[str], lease: Lease) -> int:
 
 
 def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: list[int]) -> int:
-    grace = GRACE * lease.grants[0].ttl
+    clean_up = CLEAN_UP * lease.grants[0].ttl
     deadline = time.monotonic()
     # Stop while some of the lease is left, so that the next holder never meets this command.
-    while (ends := _deadline(lease)) > time.monotonic() + grace:
+    while (ends := _deadline(lease)) > time.monotonic() + clean_up:
         deadline = ends
         _tell(pipe, _sure_until(lease), deadline)
         while signals:
@@ -60,7 +60,7 @@ def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: 
     if not lease.lost:  # A suspended command still gets its time to clean up.
         _tell(pipe, deadline, deadline)
     with suppress(subprocess.TimeoutExpired):
-        child.wait(min(grace, deadline - time.monotonic()))
+        child.wait(min(clean_up, deadline - time.monotonic()))
     raise LockLost(f"The lock {lease.name!r} was lost, so the command was ended.", lease.name)
 
 

@@ -58,6 +58,10 @@ def until_renewed(*leases, times=2, at_once=False):
             lease.check()
 
 
+def until_unsure(lease):
+    wait_until(lambda: lease.grants[0].sure_until < now(), "the store's last word to be old")
+
+
 def take_and_release(name, **terms):
     """Return the fence."""
     with distributed_lock(name, **terms) as lease:

@@ -21,6 +21,7 @@ from django_dlock.backends.grace import ForgetfulBackend
 from django_dlock.backends.pool import Pool
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.backends.waiters import Listener, Subscription
+from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process
 
@@ -63,7 +64,7 @@ class DatabaseBackend(ForgetfulBackend):
             alias, self._server.breaker, self._connect, errors, CONNECTIONS, one_per_caller=True
         )
         self._turns: WeakValueDictionary[str | None, Mutex] = WeakValueDictionary()
-        self._notifies = False
+        self._notifies = self._is_down = False
         self._listener = Listener(self._subscribe)
         _backends().add(self)
 
@@ -80,14 +81,23 @@ class DatabaseBackend(ForgetfulBackend):
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
 
     def _reclaim(self, bids: list[Bid]) -> list[bool | None]:
-        return self._call(None, lambda db: [Operation(db, bid).reclaim() for bid in bids])
+        return self._call(None, lambda db: bulk.reclaim(db, bids))
 
     def _read_marks(self, names: list[str]) -> list[tuple[object, float] | None]:
         def read(db: Connection) -> list[tuple[object, float] | None]:
-            db.confirm_run()
+            db.confirm_run()  # The stored mark was read on connecting, and holds for the whole run.
             return [(db.run_id, db.grace_left())] * len(names)
 
-        return self._call("", read)
+        if self._is_down:  # Do not queue behind calls to a dead host: its standby may be up now.
+            self._turns = WeakValueDictionary()
+            self._pool.close()
+        try:
+            readings = self._call("", read)
+        except LockUnavailable:
+            self._is_down = True
+            raise
+        self._is_down = False
+        return readings
 
     def revoke(self, bid: Bid) -> bool:
         return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
@@ -109,6 +119,7 @@ class DatabaseBackend(ForgetfulBackend):
         return pause if refusal.ahead or stalled > SECOND_LOOK else min(pause, SECOND_LOOK)
 
     def tend(self, holding: bool) -> None:
+        super().tend(holding)
         self._pool.close_idle(IDLE_TIMEOUT, keep_one=holding)
         postgresql.interrupt_overdue()
 

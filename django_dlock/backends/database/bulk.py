@@ -1,41 +1,73 @@
-"""Renewing, reading and sweeping many names at once."""
+"""Renewing, reclaiming, reading and sweeping many names at once."""
+
+import json
 
 from django_dlock.backends.base import grouped
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.operation import Operation
 from django_dlock.backends.database.snapshot import Snapshot
-from django_dlock.backends.database.sql import digest
-from django_dlock.backends.rules import Bid, Record, is_exclusive, micros
+from django_dlock.backends.database.sql import digest, escaped
+from django_dlock.backends.rules import HELD, NO_INBOX, Bid, Entry, Record, is_exclusive, micros
+from django_dlock.runtime.process import now
 
 BATCH = 400
 
 
 def renew(db: Connection, bids: list[Bid]) -> list[bool | None]:
-    renewed: set[Bid] = set()
-    for (ttl, alone), group in grouped(bids, lambda bid: (bid.ttl, is_exclusive(bid))).items():
-        for start in range(0, len(group), BATCH):
-            renew_batch = _renew_alone if alone else _renew_sharers
-            renewed.update(renew_batch(db, group[start : start + BATCH], micros(ttl)))
-    return [bid in renewed or Operation(db, bid).apply(Record.renew) for bid in bids]
+    """Batches settle the plain cases, and the rules decide about any others."""
+    answers: dict[Bid, bool] = {}
+    for alone, kind in grouped(bids, is_exclusive).items():
+        for batch in _batches(kind):
+            answers |= _renew_alone(db, batch) if alone else _renew_sharers(db, batch)
+    return [answers[b] if b in answers else Operation(db, b).apply(Record.renew) for b in bids]
 
 
-def _renew_alone(db: Connection, bids: list[Bid], ttl: int) -> list[Bid]:
-    """Return those that are certainly renewed. The rules decide about any others."""
-    digests = [digest(bid.name) for bid in bids]
-    owners = {owner for (owner,) in db.execute("owners", {}, digests=digests).rows}
-    if not (alone := [bid for bid in bids if bid.token in owners]):
-        return []
-    tokens = [bid.token for bid in alone]
-    result = db.execute("renew_alone", {"ttl": ttl}, digests=digests, tokens=tokens)
-    return alone if result.count == len(alone) else []
+def reclaim(db: Connection, bids: list[Bid]) -> list[bool | None]:
+    """An exclusive holder of a name without a row needs only an INSERT, so those go first."""
+    db.confirm_run()
+    inserted: set[str] = set()
+    for batch in _batches([bid for bid in bids if is_exclusive(bid)]):
+        if db.grace_left():
+            rows = json.dumps([_lock_row(bid) for bid in batch])
+            inserted.update(owner for (owner,) in db.execute("put_back", {"rows": rows}).rows)
+            if now() > db.grace_ends[0]:  # Somebody else may have come and gone meanwhile.
+                for bid in batch:
+                    inserted.discard(bid.token)
+                    Operation(db, bid).release()
+    return [bid.token in inserted or Operation(db, bid).reclaim() for bid in bids]
 
 
-def _renew_sharers(db: Connection, bids: list[Bid], ttl: int) -> list[Bid]:
-    digests = list({digest(bid.name) for bid in bids})
-    if db.execute("renew_shared", {"ttl": ttl}, flush=False, digests=digests).count < len(digests):
-        return []
-    result = db.execute("renew_entries", {"ttl": ttl}, tokens=[bid.token for bid in bids])
-    return bids if result.count == len(bids) else []
+def _batches(bids: list[Bid]) -> list[list[Bid]]:
+    return [bids[start : start + BATCH] for start in range(0, len(bids), BATCH)]
+
+
+def _lock_row(bid: Bid) -> dict[str, object]:
+    entry = Entry.of(bid, HELD, NO_INBOX)
+    name = {"digest": digest(bid.name), "name": escaped(bid.name)}
+    return {**name, "owner": bid.token, "fence": bid.fence, "ttl": entry.ttl, "line": str(entry)}
+
+
+def _renew_alone(db: Connection, bids: list[Bid]) -> dict[Bid, bool]:
+    digests = {bid: digest(bid.name) for bid in bids}
+    owners = dict(db.execute("owners", {}, digests=list(digests.values())).rows)
+    answers = {bid: False for bid in bids if digests[bid] not in owners}
+    alone = [bid for bid in bids if owners.get(digests[bid]) == bid.token]
+    for ttl, group in grouped(alone, lambda bid: micros(bid.ttl)).items():
+        lists = {"digests": [digests[bid] for bid in group], "tokens": [b.token for b in group]}
+        if db.execute("renew_alone", {"ttl": ttl}, True, **lists).count == len(group):
+            answers |= dict.fromkeys(group, True)
+    return answers
+
+
+def _renew_sharers(db: Connection, bids: list[Bid]) -> dict[Bid, bool]:
+    answers: dict[Bid, bool] = {}
+    for ttl, group in grouped(bids, lambda bid: micros(bid.ttl)).items():
+        values, digests = {"ttl": ttl}, list({digest(bid.name) for bid in group})
+        if db.execute("renew_shared", values, flush=False, digests=digests).count < len(digests):
+            continue
+        if db.execute("renew_entries", values, tokens=[b.token for b in group]).count == len(group):
+            answers |= dict.fromkeys(group, True)
+    return answers
 
 
 def read(db: Connection, name: str | None) -> dict[str, Record]:
@@ -43,8 +75,8 @@ def read(db: Connection, name: str | None) -> dict[str, Record]:
         return {name: Snapshot(db.execute("read_one", {"digest": digest(name)}).rows).record}
     by_name = grouped(db.execute("read_all", {}).rows, lambda row: row[0])
     return {
-        escaped.encode().decode("unicode_escape"): Snapshot(rows).record
-        for escaped, rows in by_name.items()
+        name.encode().decode("unicode_escape"): Snapshot(rows).record
+        for name, rows in by_name.items()
     }
 
 

@@ -17,7 +17,7 @@ from zlib import crc32
 
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.snapshot import LockRow, Snapshot
-from django_dlock.backends.database.sql import ENTRY_COLUMNS, IN_ROW, SHARED, digest
+from django_dlock.backends.database.sql import ENTRY_COLUMNS, IN_ROW, SHARED, digest, escaped
 from django_dlock.backends.rules import (
     HELD,
     UNLIMITED,
@@ -101,6 +101,8 @@ class Operation:
             elif not seen.is_shared and seen.record.find(bid.token) not in seen.belong_in_lock():
                 self._empty_lock(seen.lock, seen.record.expires)
             elif self._write(seen):
+                if is_exclusive(bid):
+                    self._db.execute("leave_queue", self._keys, flush=False)
                 if now() < self._db.grace_ends[0]:
                     return True
                 self.release()  # Somebody else may have come and gone meanwhile.
@@ -134,9 +136,13 @@ class Operation:
 
     def _insert_lock(self, since: int, empty: bool = False) -> int:
         bid = self._bid
-        name = bid.name.encode("unicode_escape").decode()
         # PostgreSQL lets a parameter have only one type, so the digest is given twice.
-        values = {**self._keys, "key": self._keys["digest"], "name": name, "since": since}
+        values = {
+            **self._keys,
+            "key": self._keys["digest"],
+            "name": escaped(bid.name),
+            "since": since,
+        }
         values["ttl"] = micros(bid.ttl)
         if empty or not is_exclusive(bid):  # The bid joins the empty row on its next pass.
             self._db.insert_lock({**values, "version": SHARED, "owner": new_token(), "entries": ""})

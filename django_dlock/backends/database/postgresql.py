@@ -13,7 +13,9 @@ from weakref import WeakSet
 from django_dlock.backends.database.connection import Connection, Result, driver_and_parameters
 from django_dlock.backends.database.mark import READ_MARK, TIMELINE, mark_values
 from django_dlock.backends.database.sql import (
+    IN_ROW,
     JOINABLE,
+    LOCK_COLUMNS,
     PROMOTION,
     STATEMENTS,
     STILL_WAITING,
@@ -66,6 +68,12 @@ class PostgreSQLConnection(Connection):
         f"WHERE {JOINABLE} AND {TURN} IS NOT NULL RETURNING 1) UPDATE {{entries}} e "
         f"SET {PROMOTION} WHERE {STILL_WAITING} AND EXISTS (SELECT FROM joined)",
         release_alone=f"{STATEMENTS['release_alone']} RETURNING {NOTIFY_FIRST}",
+        put_back=f"WITH won AS (INSERT INTO {{locks}} (digest, name, {LOCK_COLUMNS}) "
+        f"SELECT digest, name, {IN_ROW}, owner, fence, {{now}} + ttl, line "
+        "FROM json_to_recordset(%(rows)s::json) AS "
+        "back(digest text, name text, owner text, fence bigint, ttl bigint, line text) "
+        "ON CONFLICT DO NOTHING RETURNING owner), gone AS "
+        "(DELETE FROM {entries} WHERE token IN (SELECT owner FROM won)) SELECT owner FROM won",
         confirm_run=f"SELECT {SAME_RUN}",
         wake_first_waiter=f"SELECT {NOTIFY_FIRST}, {NO_FLUSH}",
     )

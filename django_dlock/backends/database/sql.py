@@ -72,7 +72,7 @@ STATEMENTS = {
     "delete_entry": f"DELETE FROM {{entries}} WHERE {ENTRY_UNCHANGED}",
     "leave_queue": "DELETE FROM {entries} WHERE token = %(token)s",
     # Many rows at once.
-    "owners": "SELECT owner FROM {locks} WHERE digest IN %(digests)s",
+    "owners": "SELECT digest, owner FROM {locks} WHERE digest IN %(digests)s",
     "renew_alone": "UPDATE {locks} SET expires = {now} + %(ttl)s WHERE expires > {now} "
     f"AND version = {IN_ROW} AND digest IN %(digests)s AND owner IN %(tokens)s",
     "renew_shared": "UPDATE {locks} SET expires = {greatest}(expires, {now} + %(ttl)s) "
@@ -99,6 +99,10 @@ def in_dialect(now: str, greatest: str = "greatest", **own: str) -> dict[str, st
     """The statements for a vendor, with its own added."""
     words = {"locks": LOCKS, "entries": ENTRIES, "now": now, "greatest": greatest}
     return {name: sql.format(**words) for name, sql in {**STATEMENTS, **own}.items()}
+
+
+def escaped(name: str) -> str:
+    return name.encode("unicode_escape").decode()
 
 
 def digest(name: str) -> str:

@@ -149,6 +149,7 @@ class RedisBackend(ForgetfulBackend):
         return self._listener.listening()
 
     def tend(self, holding: bool) -> None:
+        super().tend(holding)
         for primary in self._primaries():
             primary.pool.close_idle(IDLE_TIMEOUT, keep_one=holding)
 

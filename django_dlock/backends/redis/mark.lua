@@ -9,7 +9,7 @@ local record, grace = nil, 0
 
 if op == 'acquire' or op == 'reclaim' or op == 'look' then
   -- The mark is a field of the hash, so that it goes when the records go. No lock with the field's
-  -- name belongs in this hash.
+  -- name belongs in this hash. To release 0.1 it looks like an empty record that is never swept.
   local field = 'mark.' .. sub(key, -1)
   local found = call('HMGET', key, name or field, field)
   local mark = found[2]

@@ -1,6 +1,7 @@
 """Running the script on one primary, and knowing that its replicas have the result."""
 
 import math
+import re
 import time
 from typing import Any
 
@@ -28,7 +29,10 @@ ATTEMPTS = 5
 ELECTION_PATIENCE = 2.0
 ELECTION_PAUSE = 0.05
 
-SERVER, REPLICATION = ("INFO", "server"), ("INFO", "replication")
+SERVER, REPLICATION, COMMANDS = [
+    ("INFO", part) for part in ("server", "replication", "commandstats")
+]
+FLUSHES = re.compile(rb"cmdstat_flush(?:db|all):calls=(\d+)")
 
 
 class Shortfall(LockUnavailable):
@@ -81,8 +85,8 @@ class Primary(Server):
         """Find a server that has not been deposed, and count its replicas."""
         give_up = now() + ELECTION_PATIENCE
         while True:
-            run, [reply] = self.pool.call(Connection.send, [REPLICATION])
-            replication = self._info(reply)
+            run, replies = self.pool.call(Connection.send, [REPLICATION, COMMANDS])
+            replication, commands = map(self._info, replies)
             followers = run.count_followers(replication)
             elected, doubt = run.address, ""
             if self._sentinels:
@@ -92,7 +96,7 @@ class Primary(Server):
             is_over = elected != run.address or promotion_in(replication) != run.promotion
             if not (is_over or doubt):
                 run.note(followers, waited=run is waited_on)
-                self.current = run
+                self.current, self.flushes = run, sum(map(int, FLUSHES.findall(commands)))
                 return run
             run.info_due = -math.inf
             if is_over:

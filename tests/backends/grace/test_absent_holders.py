@@ -1,13 +1,19 @@
 """A holder that is frozen or cut off while the store forgets writes nothing."""
 
 import asyncio
+import os
+import signal
+import time
 from pathlib import Path
 
 import pytest
 from django.db import connection, transaction
 
 from django_dlock import LockLost, LockUnavailable, distributed_lock
+from django_dlock.backends import grace
 from django_dlock.core.settings import get_backend
+from django_dlock.db import guard
+from django_dlock.db.vendor import Vendor
 from django_dlock.management.supervisor import supervise
 from django_dlock.runtime.process import now
 from lab import Proxy, wait_until
@@ -16,7 +22,7 @@ from tests.app.models import Account
 from tests.backends.grace.sites import Flush, Restart, Standby
 from tests.support.children import in_thread
 from tests.support.locks import until_it_answers
-from tests.support.looking import take_and_release
+from tests.support.looking import take_and_release, until_unsure
 
 
 def add_one(pipe):
@@ -34,10 +40,6 @@ def add_one(pipe):
 def add_ten():
     with distributed_lock("a", wait=0):
         Account.objects.update(balance=Account.objects.get().balance + 10)
-
-
-def until_unsure(lease):
-    wait_until(lambda: lease.grants[0].sure_until < now(), "the store's last word to be old")
 
 
 @pytest.fixture
@@ -131,6 +133,45 @@ def test_check_asks_a_silent_store_but_does_not_hold_up_an_event_loop(site):
     site.link.heal()
     checking.result(30)
     lease.release()
+
+
+@pytest.mark.parametrize("kind", [Flush])
+def test_a_statement_does_not_wait_for_ever_on_a_slow_store(account, site, monkeypatch):
+    lease = distributed_lock("a", ttl=6).acquire()
+    monkeypatch.setattr(guard, "TO_COMMIT", 5)  # More than any answer can leave.
+    with pytest.raises(LockLost), lease:
+        Account.objects.update(balance=1)
+        monkeypatch.setattr(grace, "TRUST", 0)  # Every answer is too old when it arrives.
+        Account.objects.update(balance=2)
+    assert Account.objects.get().balance == 1
+
+
+@pytest.mark.parametrize("main_store", ["postgres"], indirect=True)
+def test_a_stall_before_a_commit_is_harmless_if_the_lock_is_in_that_server(
+    main_store, account, monkeypatch
+):
+    def stall(vendor, cursor, result):
+        time.sleep(2)
+        return result
+
+    monkeypatch.setattr(Vendor, "keep_result", stall)
+    with distributed_lock("a"):
+        Account.objects.update(balance=1)
+    assert Account.objects.get().balance == 1
+
+
+def check_in_a_fork(pipe):
+    with distributed_lock("a") as lease:
+        if not (pid := os.fork()):
+            until_unsure(lease)
+            signal.alarm(5)
+            lease.check()
+            os._exit(0)
+        return os.waitpid(pid, 0)[1]
+
+
+def test_check_in_a_forked_child_waits_for_no_answer(redis_store, child):
+    assert child(check_in_a_fork).receive() == 0
 
 
 @pytest.mark.parametrize("kind", [Flush])

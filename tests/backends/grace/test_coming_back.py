@@ -1,8 +1,8 @@
 """What comes back during a grace period, and what other callers see of it."""
 
 import asyncio
+import threading
 import time
-from contextlib import ExitStack
 
 import pytest
 
@@ -10,20 +10,20 @@ from django_dlock import (
     LockLost,
     LockUnavailable,
     distributed_lock,
-    force_release,
     held_locks,
     resume_lease,
 )
 from django_dlock.backends import grace
-from django_dlock.core import acquire
+from django_dlock.core import acquire, renewer
 from django_dlock.core.grant import registry
 from django_dlock.core.settings import get_backend
+from django_dlock.integrations.markers import Marker
 from django_dlock.testing import clear_locks, held_by_other
 from lab import wait_until
-from tests.backends.grace.sites import Flush, Restart, Snapshot, Standby
+from tests.backends.grace.sites import Flush, PooledStandby, Restart, Snapshot, Standby
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_it_answers, until_waiting
-from tests.support.looking import take_and_release, until_refused, until_renewed
+from tests.support.looking import take_and_release, until_refused, until_renewed, until_unsure
 
 each_store = pytest.mark.parametrize("kind", [Snapshot, Standby])
 after_a_flush = pytest.mark.parametrize("kind", [Flush])
@@ -135,15 +135,83 @@ def test_a_used_ticket_that_an_old_copy_has_does_not_work_again(site):
 
 
 @after_a_flush
-def test_what_was_released_by_force_or_by_a_test_does_not_come_back(site):
+def test_the_rest_of_a_min_hold_is_forgotten_when_it_ends_or_a_test_clears_it(site, monkeypatch):
     take_and_release("cleared", min_hold=3600)
     clear_locks()
-    take_and_release("forced", min_hold=3600)
-    force_release(*held_locks())
-    wait_until(lambda: "forced" not in [g.name for g in registry().grants.copy().values()], "it")
+    monkeypatch.setattr(renewer, "SWEEP_INTERVAL", 0)
+    renewer.renewer()._resting_due = 0
+    take_and_release("brief", min_hold=1.5)
+    wait_until(lambda: registry().resting, "it to need no more renewals")
+    wait_until(lambda: not registry().resting, "its end")
     site.forget()
     assert is_free("cleared")
-    assert is_free("forced")
+
+
+@pytest.mark.parametrize("kind", [Restart])
+def test_a_min_hold_stands_if_its_block_ends_while_the_server_is_away(site):
+    with distributed_lock("a", min_hold=3600):
+        site.server.kill()
+    site.server.start()
+    assert not is_free("a")
+
+
+@after_a_flush
+def test_a_holder_outlasts_one_flush_that_keeps_the_server_busy(site):
+    with distributed_lock("a") as lease:
+        site.link.blackhole()
+        site.forget()
+        until_unsure(lease)
+        site.link.heal()
+        lease.check()
+        assert not is_free("a")
+
+
+@pytest.mark.parametrize("kind", [PooledStandby])
+def test_a_release_may_be_the_first_to_meet_a_promoted_standby_behind_a_pooler(site, monkeypatch):
+    monkeypatch.setattr("django_dlock.core.grant.LOOK_INTERVAL", 600)
+    monkeypatch.setattr(renewer, "_sweep", lambda backend: None)
+    site.fall_behind()
+    with distributed_lock("a") as lease:
+        site.forget()
+        until_it_answers()
+    assert not lease.lost
+
+
+@pytest.mark.parametrize("kind", [Standby])
+def test_a_holder_does_not_wait_for_a_dead_host_while_its_standby_is_up(site, child, monkeypatch):
+    backend, connecting = get_backend("default"), threading.Event()
+    site.fall_behind()
+    rival = child(try_when_told, **site.far())
+    with distributed_lock("a") as lease:
+        until_renewed(lease, times=1)
+        connect = backend._pool._connect
+        monkeypatch.setattr(backend._pool, "_connect", lambda: connecting.set() or connect())
+        site.server.freeze()
+        site.standby.promote()
+        assert connecting.wait(30)
+        time.sleep(0.1)  # For that attempt to reach the old address.
+        site.move_to(site.standby)
+        rival.send()
+        assert rival.receive() is False
+
+
+def try_when_told(pipe):
+    pipe.recv()
+    return is_free("a")
+
+
+@each_store
+def test_a_marker_that_an_old_copy_has_as_queued_goes_when_its_task_ends(site):
+    sender = Marker("default", "task", "id", "unique:a")
+    sender.reserve(lambda task_id: False)
+    sender.confirm(3600)
+    site.fall_behind()
+    worker = Marker("default", "task", "id", "unique:a", sender.token)
+    worker.keep_alive(3600)
+    site.forget()
+    until_it_answers()
+    worker.free()
+    assert not holders()
 
 
 @after_a_flush
@@ -188,14 +256,17 @@ def test_a_store_that_never_stops_forgetting_is_unavailable(site, monkeypatch):
         attempt.result()
 
 
-@after_a_flush
-def test_thousands_of_holders_come_back_in_time(site):
-    with ExitStack() as stack:
-        for number in range(3000):
-            stack.callback(distributed_lock(f"n{number}").acquire().release)
-        site.forget()
-        assert not is_free("n2999")
-        assert len(held_locks()) == 3000
+@pytest.mark.parametrize("kind", [Flush, Standby])
+def test_thousands_of_holders_come_back_in_time(site, take):
+    site.fall_behind()
+    for number in range(3000):
+        take(f"n{number}")
+    site.link.delay(0.001)
+    site.forget()
+    until_it_answers()
+    assert not is_free("n2999")
+    site.link.heal()
+    assert len(held_locks()) == 3000
 
 
 @after_a_flush
