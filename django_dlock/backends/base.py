@@ -122,10 +122,6 @@ class Backend(ABC):
         """Until when, on our clock, a holder is safe even if the store has forgotten it."""
         return math.inf
 
-    def confirmed_by(self, bid: Bid) -> str:
-        """The `run_id` of the one server that last confirmed a holder, if there is one."""
-        return ""
-
     def watched_servers(self) -> list[Server]:
         """Those to `look` at. It must not block."""
         return []

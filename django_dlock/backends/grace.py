@@ -123,6 +123,7 @@ class ForgetfulBackend(Backend):
         return (bid.proof or LEFT).heard + TRUST if self.forgets else inf
 
     def confirmed_by(self, bid: Bid) -> str:
+        """The `run_id` of the server that last confirmed a holder."""
         return (bid.proof or LEFT).run_id
 
     def tend(self, holding: bool) -> None:

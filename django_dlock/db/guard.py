@@ -31,8 +31,8 @@ VENDORS: dict[str, type[Vendor]] = {"postgresql": PostgreSQL, "mysql": MySQL, "s
 #: its ttl left at the least, so it still outlasts a timer that was set before a long statement.
 TIMER_SHARE = 0.5
 #: Its part of the time for which the lease is sure. A process that stalls for longer than the
-#: timer loses its session, so this is as large as MARGIN allows.
-SURE_SHARE = 0.8
+#: timer loses its session, so this is about as large as MARGIN and a round trip allow.
+SURE_SHARE = 0.7
 #: The lease has to be this many times the timer, since the commit itself takes time too.
 MARGIN = 1.2
 #: A commit waits for a silent store rather than start with less time than this.
@@ -108,7 +108,7 @@ class Commit:
         self._lands_by: float | None = None
 
     def begin(self, with_timer: bool) -> bool:
-        timer = self._window()[1] if with_timer else None
+        timer = self._choose_timer() if with_timer else None
         # Until begin() returns, an interruption has to assume that the transaction is open.
         self._timer_set, self._own_transaction = now(), True
         self._own_transaction = self.vendor.begin(timer)
@@ -117,14 +117,12 @@ class Commit:
     def finish(self, send: Callable[[], object] | None) -> None:
         vendor = self.vendor
         while True:
-            if 0 < vendor.timer < math.inf and (ends := self._end_if_unsure()):
-                # The timer must not end the session while we wait for the store.
-                self._timer_set = now()
-                vendor.start_timer(ends - now())
-            left, timer = self._window()
-            if left < vendor.timer * MARGIN:
-                self._timer_set = now()
-                vendor.start_timer(timer)
+            left = min(self._lease_left(), self._sure_left())
+            if left <= vendor.timer * MARGIN:
+                if 0 < vendor.timer < math.inf and self._sure_left() < TO_COMMIT * MARGIN:
+                    # It must not end the session while we wait for the store.
+                    self._start_timer(self._lease_left())
+                self._start_timer(self._choose_timer())
                 continue
             spare = (left - vendor.timer) / 2
             self._lands_by = now() + vendor.timer + spare
@@ -133,31 +131,34 @@ class Commit:
             if committed:
                 return
 
-    @cached_property
-    def _forgettable(self) -> list[Grant]:
-        return [grant for grant in self._grants if not self._is_kept_here(grant)]
+    def _start_timer(self, seconds: float) -> None:
+        self._timer_set = now()
+        self.vendor.start_timer(seconds)
 
-    def _is_kept_here(self, grant: Grant) -> bool:
-        """If the lock is in this very run of this server, the commit cannot outlive it."""
-        run_id = isinstance(grant.backend, DatabaseBackend) and grant.backend.confirmed_by(
-            grant.bid
-        )
-        return bool(run_id) and run_id == self.vendor.run_id()
-
-    def _window(self) -> tuple[float, float]:
-        """For how long a commit may still land, and the timer that goes with that."""
+    def _choose_timer(self) -> float:
         sure = time_left(self._forgettable, TO_COMMIT)
-        lease = min(grant.deadline for grant in self._grants) - now()
+        return min(sure * SURE_SHARE, self._lease_left() * TIMER_SHARE)
+
+    def _lease_left(self) -> float:
+        deadline = math.inf
         for grant in self._grants:
             if grant.lost:
                 raise grant.error()
-        return min(sure, lease), min(sure * SURE_SHARE, lease * TIMER_SHARE)
+            deadline = min(deadline, grant.deadline)
+        return deadline - now()
 
-    def _end_if_unsure(self) -> float:
-        """The end of the leases, if a commit would have to wait for a store's answer. Else 0."""
-        ends = min(grant.deadline for grant in self._grants)
-        sure_until = min((grant.sure_until for grant in self._forgettable), default=math.inf)
-        return ends if sure_until < min(ends, now() + TO_COMMIT * MARGIN) else 0
+    def _sure_left(self) -> float:
+        return min([math.inf, *(grant.sure_until for grant in self._forgettable)]) - now()
+
+    @cached_property
+    def _forgettable(self) -> list[Grant]:
+        """A lock in this very run of this server cannot be forgotten before the commit is."""
+        return [g for g in self._grants if g.backend.forgets and not self._is_kept_here(g)]
+
+    def _is_kept_here(self, grant: Grant) -> bool:
+        backend = grant.backend
+        run_id = isinstance(backend, DatabaseBackend) and backend.confirmed_by(grant.bid)
+        return bool(run_id) and run_id == self.vendor.run_id()
 
     def __enter__(self) -> Self:
         return self

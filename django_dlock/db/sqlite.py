@@ -56,6 +56,7 @@ class SQLite(Vendor):
             # A commit must not wait for readers with the file locked: one may be waiting for it.
             [(self._busy_timeout,)] = self.driver.execute("PRAGMA busy_timeout")
             self.run("PRAGMA busy_timeout = 0")
+        self._unlock()
         self._file = _lock(self.connection, locks.LOCK_SH)
         self.timer = 0
 

@@ -1,6 +1,7 @@
 """Renewing, reclaiming, reading and sweeping many names at once."""
 
 import json
+from itertools import compress
 
 from django_dlock.backends.base import grouped
 from django_dlock.backends.database.connection import Connection
@@ -23,18 +24,25 @@ def renew(db: Connection, bids: list[Bid]) -> list[bool | None]:
 
 
 def reclaim(db: Connection, bids: list[Bid]) -> list[bool | None]:
-    """An exclusive holder of a name without a row needs only an INSERT, so those go first."""
     db.confirm_run()
-    inserted: set[str] = set()
+    back: set[Bid] = set()
     for batch in _batches([bid for bid in bids if is_exclusive(bid)]):
-        if db.grace_left():
-            rows = json.dumps([_lock_row(bid) for bid in batch])
-            inserted.update(owner for (owner,) in db.execute("put_back", {"rows": rows}).rows)
-            if now() > db.grace_ends[0]:  # Somebody else may have come and gone meanwhile.
-                for bid in batch:
-                    inserted.discard(bid.token)
-                    Operation(db, bid).release()
-    return [bid.token in inserted or Operation(db, bid).reclaim() for bid in bids]
+        back.update(_put_back(db, batch) if db.grace_left() else ())
+    others = [bid for bid in bids if bid not in back]
+    back.update(compress(others, renew(db, others)))  # Another thread may have brought them back.
+    return [bid in back or Operation(db, bid).reclaim() for bid in bids]
+
+
+def _put_back(db: Connection, bids: list[Bid]) -> list[Bid]:
+    """An exclusive holder of a name without a row needs only an INSERT."""
+    rows = json.dumps([_lock_row(bid) for bid in bids])
+    owners = {owner for (owner,) in db.execute("put_back", {"rows": rows}).rows}
+    inserted = [bid for bid in bids if bid.token in owners]
+    if now() < db.grace_ends[0]:
+        return inserted
+    for bid in inserted:  # Somebody else may have come and gone meanwhile.
+        Operation(db, bid).release()
+    return []
 
 
 def _batches(bids: list[Bid]) -> list[list[Bid]]:
