@@ -167,7 +167,7 @@ class ForgetfulBackend(Backend):
         return proof
 
     def _prove(self, bid: Bid, sent: float) -> None:
-        if bid.proof in (None, LEFT):
+        if bid.proof is None or bid.proof is LEFT:
             server = self.server(bid.name)
             bid.proof = Proof(sent, server.run_id, server.flushes)
         else:

@@ -105,10 +105,12 @@ class Grant:
 
     def begin(self) -> None:
         """The store has granted it, and enough of its time is left. It is renewed from now on."""
-        self.granted, self.due = now(), self.deadline - self.ttl * (TRUSTED - 1 / 3)
-        if self.backend.forgets:  # Its first renewal ties it to the store's mark.
-            self.due = min(self.due, self.granted + LOOK_INTERVAL)
-        if self.due < self._registry.next_look:
+        self.granted = moment = now()
+        due = self.deadline - self.ttl * (TRUSTED - 1 / 3)
+        if self.backend.forgets and due > moment + LOOK_INTERVAL:
+            due = moment + LOOK_INTERVAL  # Its first renewal ties it to the store's mark.
+        self.due = due
+        if due < self._registry.next_look:
             self._registry.changed.set()
 
     # Holding.

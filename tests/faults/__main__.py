@@ -26,8 +26,8 @@ def parse_arguments():
     add("--seed", type=int, default=1)
     add("--acquisitions", type=int, default=100_000, help="in all (%(default)s)")
     add("--faults", type=int, default=500, help="in all (%(default)s)")
-    add("--seconds", type=float, default=600, help="the most for one topology (%(default)s)")
-    add("--jobs", type=int, default=3, help="topologies at once (%(default)s)")
+    add("--seconds", type=float, default=1500, help="the most for one topology (%(default)s)")
+    add("--jobs", type=int, default=len(TOPOLOGIES), help="topologies at once (%(default)s)")
     return parser.parse_args()
 
 

@@ -142,8 +142,9 @@ class RedisBackend(ForgetfulBackend):
                 return
 
     def server(self, name: str) -> Server:
-        routes = self._cluster.routes if self._cluster else {}
-        return routes.get(self._address(name)[0], self._primary)
+        if self._cluster is None:
+            return self._primary
+        return self._cluster.routes.get(self._address(name)[0], self._primary)
 
     def wakes_waiters(self) -> bool:
         return self._listener.listening()
