@@ -31,7 +31,7 @@ from tests.support.looking import (
     until_renewed,
     until_settled,
 )
-from tests.support.marks import count_stored
+from tests.support.marks import as_if_long_in_use, count_stored
 from tests.support.stores import redis_alias
 
 
@@ -72,8 +72,10 @@ def test_no_call_waits_for_a_silent_minority_and_its_backlog_is_bounded(trio, us
 
 def test_a_member_whose_replica_stalls_is_outvoted(trio, stack, use):
     replica = stack.enter_context(Redis(replica_of=trio.servers[0]))
+    as_if_long_in_use(trio.servers[0].client())
     use(**trio.dlock)
     take_and_release("a")
+    until_settled()
     replica.freeze()
     with distributed_lock("a") as lease:
         assert holders(trio.servers[1], "a") == [token(lease)]
