@@ -13,7 +13,14 @@ from lab import Proxy, Redis, wait_until
 from tests.faults.operations import ask
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_lost, until_waiting
-from tests.support.looking import quorum_of, renew_in, take_and_release, token, until_renewed
+from tests.support.looking import (
+    quorum_of,
+    renew_in,
+    take_and_release,
+    token,
+    until_renewed,
+    until_settled,
+)
 from tests.support.marks import count_stored
 from tests.support.stores import redis_alias
 
@@ -72,6 +79,7 @@ def test_fences_rise_after_a_member_whose_clock_is_ahead_is_replaced(memories, e
     ahead._epoch += lead
     with distributed_lock("a", using="m2").acquire():
         first = distributed_lock("a", **terms).acquire()
+        until_settled()  # Or the third member may get the bid late, and grant it.
     fence = first.fence
     if ending == "release":
         first.release()
