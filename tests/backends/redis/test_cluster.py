@@ -10,7 +10,7 @@ from lab import Cluster, Redis, wait_until
 from tests.faults.operations import Migration, ask, until_promoted
 from tests.faults.topologies import count_keys, key_of
 from tests.support.children import in_thread
-from tests.support.locks import is_free, until_lost, until_waiting
+from tests.support.locks import is_free, until_it_answers, until_lost, until_waiting
 from tests.support.looking import (
     holders,
     renew_in,
@@ -127,6 +127,7 @@ def test_holders_and_waiters_carry_on_when_their_shard_fails_over(cluster, fault
         until_promoted(new)
         until_renewed(lease, times=1, at_once=True)
         assert holders(new, "a") == [token(lease)]
+        until_it_answers()  # The other shards hear of the promotion a moment later.
         assert [info.name for info in held_locks("default")] == ["a"]
         assert not waiter.done()
     assert waiter.result(60) > lease.fence
