@@ -13,8 +13,10 @@ from celery.contrib.django.task import DjangoTask
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from django_dlock.core.keys import Arguments, Keywords, names_from_call, text
+from django_dlock.core.keys import Arguments, Keywords, names_from_call, signature_of, text
 from django_dlock.core.options import SHORTEST_TTL, Duration, seconds
+from django_dlock.core.scopes import current_scope, stored_name
+from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockUnavailable
 from django_dlock.integrations.layers import layers
 from django_dlock.integrations.markers import PREFIX, Marker, free_markers
@@ -46,7 +48,7 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
     def __init__(self) -> None:
         super().__init__()
         _check_options(self)
-        self._signature = inspect.signature(self.run)
+        self._signature = signature_of(self.run)
         self._key_text = _compile_key(self)
         self._is_locked = any(hasattr(layer, "dlock_locked") for layer in layers(self.run))
 
@@ -110,6 +112,7 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
         if len(name) > READABLE_NAME:
             digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
             name = f"{name[:READABLE_NAME]}...{digest}"
+        name = stored_name(current_scope(get_backend(self.unique_using).alias), name)
         if own and own.name == name:
             return own
         return Marker(self.unique_using, self.name, task_id, name)
@@ -145,7 +148,7 @@ def _check_options(task: UniqueTask) -> None:
 def _compile_key(task: UniqueTask) -> Callable[[Arguments, Keywords], str]:
     key = inspect.getattr_static(task, "unique_key")  # A function here is not a method.
     key = key.__func__ if isinstance(key, staticmethod) else key
-    signature = inspect.signature(task.run)
+    signature = signature_of(task.run)
 
     def every_argument(args: Arguments, kwargs: Keywords) -> str:
         bound = signature.bind(*args, **kwargs)
@@ -156,7 +159,7 @@ def _compile_key(task: UniqueTask) -> Callable[[Arguments, Keywords], str]:
         return every_argument
     # With bind=True a key sees the task first, as the key of its lock does.
     first = (task,) if inspect.ismethod(task.run) else ()
-    names = names_from_call(key, inspect.signature(getattr(task.run, "__func__", task.run)))
+    names = names_from_call(key, signature_of(getattr(task.run, "__func__", task.run)))
     return lambda args, kwargs: ", ".join(names(first + args, kwargs))
 
 

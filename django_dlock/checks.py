@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, register
 from django.core.checks import Warning as Caution
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import connections, router
 
 from django_dlock.backends.base import Backend
 from django_dlock.backends.database import DatabaseBackend
 from django_dlock.backends.locmem import LocMemBackend
 from django_dlock.backends.quorum import QuorumBackend
+from django_dlock.core.scopes import tenant_schema
 from django_dlock.core.settings import build, configured, get_backend
 from django_dlock.core.trial import try_out
 from django_dlock.errors import LockError
@@ -34,7 +36,7 @@ def check_settings(**_: Any) -> list[CheckMessage]:
     refusals = []
     for alias in aliases:
         try:
-            build(alias, {})
+            _check_routers(build(alias, {}))
         except ImproperlyConfigured as error:
             refusals.append(str(error))
         except Exception as error:  # From a driver that was given a value of the wrong kind.
@@ -74,6 +76,18 @@ def _backends() -> list[Backend]:
             with suppress(Exception):
                 backends.append(get_backend(alias))
     return backends
+
+
+def _check_routers(backend: Backend) -> None:
+    # Inside a tenant they answer for its schema, and the lock's tables are in the public one.
+    if isinstance(backend, DatabaseBackend) and backend.needs_migrations and not tenant_schema():
+        database = backend.database
+        if not router.allow_migrate_model(database, apps.get_model("django_dlock.Lock")):
+            raise backend.alias.refuse(
+                f"a router keeps django_dlock's tables out of the database {database!r}. Allow "
+                'them there, or name their database in "OPTIONS": {"database": ...}. With '
+                "django-tenants, put the app in SHARED_APPS."
+            )
 
 
 def _slips() -> Iterator[CheckMessage]:

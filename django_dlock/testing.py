@@ -11,7 +11,8 @@ from django_dlock.core.grant import Grant, drop_remainders, registry
 from django_dlock.core.holder import describe
 from django_dlock.core.keys import literal_names
 from django_dlock.core.lease import Lease
-from django_dlock.core.listing import force_release, held_locks
+from django_dlock.core.listing import force_release, list_locks
+from django_dlock.core.scopes import current_scope, stored_name
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockBusy
 from django_dlock.runtime.flows import run
@@ -30,7 +31,7 @@ def held_by_other(
     places = UNLIMITED if shared and limit == 1 else limit
     lease = Lease()
     with ExitStack() as stack:
-        for name in literal_names(key):
+        for name in _stored_names(key, using):
             bid = Bid(name, new_token(), backend.alias.ttl, holder, shared, places)
             grant = Grant(backend, bid, lease)
             stack.callback(backend.release, bid)
@@ -38,13 +39,13 @@ def held_by_other(
             try:
                 run(wait_for(grant, give_up=-math.inf))
             except LockBusy:  # The test may be expecting that from the code under test.
-                raise AssertionError(f"The lock {name!r} is held already.") from None
+                raise AssertionError(f"The lock {grant.name!r} is held already.") from None
         yield
 
 
 def lose_lock(key: object, *, using: str = "default") -> None:
     """Take a lease, or this process's hold on a key, away. Its holder knows at once."""
-    for grant in key.grants if isinstance(key, Lease) else _own_grants(literal_names(key), using):
+    for grant in key.grants if isinstance(key, Lease) else _own_grants(key, using):
         grant.report_loss()
         grant.backend.release(grant.bid)
 
@@ -76,15 +77,25 @@ def assert_locks_taken(*keys: object, using: str | None = None) -> Iterator[None
 
 
 def clear_locks(using: str | None = None) -> None:
-    """Free every lock, whoever holds it. `min_hold` and `detach` outlast a test's rollback."""
+    """Free every lock that this process took. `min_hold` and `detach` outlast a test's rollback."""
     drop_remainders()
-    for info in held_locks(using):
-        force_release(info)
+    listing = list_locks(using, scope="")
+    for info in listing.locks:
+        if info.holder.is_this_process:
+            force_release(info)
+    for error in listing.failures.values():
+        raise error
 
 
-def _own_grants(names: tuple[str, ...], using: str) -> list[Grant]:
+def _stored_names(key: object, using: str) -> list[str]:
+    scope = current_scope(get_backend(using).alias)
+    return [stored_name(scope, name) for name in literal_names(key)]
+
+
+def _own_grants(key: object, using: str) -> list[Grant]:
+    names = _stored_names(key, using)
     held = [g for g in registry().grants.copy().values() if g.due < math.inf and g.users()]
-    grants = [g for g in held if g.name in names and g.backend.alias.name == using]
-    if missing := set(names) - {grant.name for grant in grants}:
+    grants = [g for g in held if g.bid.name in names and g.backend.alias.name == using]
+    if missing := set(literal_names(key)) - {grant.name for grant in grants}:
         raise AssertionError(f"This process does not hold {sorted(missing)} on {using!r}.")
     return grants

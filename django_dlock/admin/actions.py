@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext, ngettext_lazy
 
-from django_dlock.admin.changelist import object_id
+from django_dlock.admin.visibility import object_id
 from django_dlock.core.listing import LockInfo, force_release, revoke
 from django_dlock.display import printable
 from django_dlock.errors import LockUnavailable

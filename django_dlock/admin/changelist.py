@@ -12,14 +12,9 @@ from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
-from django_dlock.backends.database.sql import digest
-from django_dlock.core.listing import Listing, LockInfo, list_locks
+from django_dlock.admin.visibility import listing_for, object_id
+from django_dlock.core.listing import LockInfo
 from django_dlock.models import Lock
-
-
-def object_id(info: LockInfo) -> str:
-    """Names the lock in URLs and in the admin's log. The name itself may be too long for either."""
-    return digest(f"{info.using}\0{info.name}")[:32]
 
 
 class Row:
@@ -73,14 +68,6 @@ class StateFilter(LockFilter):
         return self.value() in self.labels and bool(getattr(info, str(self.value())))
 
 
-def listing_for(request: Any) -> Listing:
-    """The stores are read once for each request."""
-    if not hasattr(request, "_dlock_listing"):
-        request._dlock_listing = list_locks()
-    found: Listing = request._dlock_listing
-    return found
-
-
 class LockChangeList(ChangeList):
     @cached_property
     def kept_filters(self) -> str:
@@ -120,4 +107,4 @@ class LockChangeList(ChangeList):
 
 
 def _searchable(info: LockInfo) -> str:
-    return f"{info.name} {info.using} {info.holder} {info.fence}".casefold()
+    return f"{info.name} {info.scope} {info.using} {info.holder} {info.fence}".casefold()

@@ -53,7 +53,11 @@ def lock(row: Row) -> str:
         ' <span class="dlock-badge dlock-{}" title="{}">{}</span>',
         ((state, EXPLANATIONS[state], label) for state, label in display.states(row.info).items()),
     )
-    return format_html('<a href="{}" data-key="{}">{}</a>{}', row.url, row.pk, row.name, badges)
+    link = format_html('<a href="{}" data-key="{}">{}</a>{}', row.url, row.pk, row.name, badges)
+    if tenant := row.info.scope or row.info.holder.tenant:
+        label = _("Tenant %(name)s") % {"name": display.printable(tenant)}
+        return format_html('{} <span class="dlock-place">{}</span>', link, label)
+    return link
 
 
 @column(_("alias"), "using")

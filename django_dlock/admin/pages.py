@@ -15,7 +15,8 @@ from django.utils.translation import gettext_lazy as _
 from django_dlock import display
 from django_dlock.admin import changelist, columns
 from django_dlock.admin.actions import ACTIONS, Action, history, perform, report_gone
-from django_dlock.admin.changelist import Row, listing_for, object_id
+from django_dlock.admin.changelist import Row
+from django_dlock.admin.visibility import listing_for, may_see_history, object_id
 
 TEMPLATES = "admin/django_dlock/lock"
 HISTORY = 10
@@ -76,7 +77,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def detail_view(self, request: HttpRequest, lock_id: str) -> HttpResponse:
         context = self._context(request)
         locks = [info for info in listing_for(request).locks if object_id(info) == lock_id]
-        logged = list(history(lock_id)[:HISTORY])
+        logged = list(history(lock_id)[:HISTORY]) if may_see_history(request, lock_id) else []
         rows = [Row(info, self.admin_site.name, context["kept_filters"]) for info in locks]
         queue = [
             (columns.who(each.holder), display.MODES[each.mode], display.duration(each.waiting_for))

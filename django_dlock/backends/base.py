@@ -32,6 +32,8 @@ class Alias:
     wait: float
     #: Returns the backend of another alias.
     sibling: Callable[[str], "Backend"]
+    #: Returns the current tenant.
+    scope: Callable[[], object] | None = None
 
     def refuse(self, problem: str) -> ImproperlyConfigured:
         return ImproperlyConfigured(f"DLOCK[{self.name!r}]: {problem}")
@@ -65,6 +67,8 @@ class Backend(ABC):
         self.stores: list[Hashable] = [alias.name]
         #: The other aliases' backends in which it keeps its locks.
         self.parts: list[Backend] = []
+        #: The DATABASES aliases in which it or its parts do.
+        self.databases: list[str] = []
         #: Whether it has been asked for a lock since the last sweep.
         self.used = False
         self.waiters = waiters()

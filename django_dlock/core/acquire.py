@@ -12,6 +12,7 @@ from django_dlock.core.holder import Holder
 from django_dlock.core.lease import Lease, entered, own_leases
 from django_dlock.core.options import Options
 from django_dlock.core.renewer import renew
+from django_dlock.core.scopes import AskScope, stored_name
 from django_dlock.core.settings import get_backend
 from django_dlock.core.transactions import begun, open_transactions
 from django_dlock.errors import LockBusy, LockError, LockUnavailable
@@ -38,6 +39,9 @@ def acquire(
     wait = default_wait if options.wait is None else options.wait
     give_up = started + (backend.alias.wait if wait is None else wait)
     ttl = min(options.ttl or backend.alias.ttl, options.max_hold)
+    if backend.alias.scope:
+        scope = yield AskScope(backend.alias)
+        names = tuple(stored_name(scope, name) for name in names)
     # First, so that none of these changes hands while we wait for another name.
     ours = _held_already(backend, names, options, reenter) if entered.get() or begun.get() else {}
     lease.share(ours.values())
@@ -51,7 +55,9 @@ def acquire(
         for grant in new:
             grant.start_holding(options.min_hold, options.max_hold, started)
         if new and options.min_hold > ttl:  # It has to outlast even a holder that dies.
-            yield Call(backend, new[0].name, _confirm_min_hold, new)
+            yield Call(backend, new[0].bid.name, _confirm_min_hold, new)
+        if options.on_lost:
+            lease.on_lost = [options.on_lost]
         if options.raises_if_lost:
             lease.raise_if_lost()
         return lease
@@ -71,7 +77,7 @@ def wait_for(grant: Grant, give_up: float) -> Flow[float]:
 
     A grace period does not count as waiting, so this returns when to give up from now on.
     """
-    backend, name = grant.backend, grant.name
+    backend, name = grant.backend, grant.bid.name
     lock, token = (backend, name), grant.bid.token
     woken = backend.waiters.join(lock, token)
     answered = -math.inf  # So a first bid rides out no outage.
@@ -85,7 +91,7 @@ def wait_for(grant: Grant, give_up: float) -> Flow[float]:
             refusal = yield Call(backend, name, grant.ask, stay)
         except LockUnavailable as error:
             if now() > min(give_up, answered + backend.outage):
-                raise LockUnavailable(str(error), name) from error
+                raise LockUnavailable(str(error), grant.name) from error
             yield Wait(woken, OUTAGE_PAUSE)
             continue
         answered = now()
@@ -99,14 +105,14 @@ def wait_for(grant: Grant, give_up: float) -> Flow[float]:
                 grant.begin()
                 return give_up
             if was_late:
-                raise LockUnavailable("The lock store takes longer to answer than ttl.", name)
+                raise LockUnavailable("The lock store takes longer to answer than ttl.", grant.name)
         elif refusal.grace:
             if answered > last_chance:
-                raise LockUnavailable("The lock store keeps forgetting its locks.", name)
+                raise LockUnavailable("The lock store keeps forgetting its locks.", grant.name)
             yield Wait(woken, min(refusal.grace / SECOND + 0.001, HEARTBEAT))
             give_up += now() - asked
         elif not patient:
-            busy = LockBusy(f"The lock {name!r} is busy.", name)
+            busy = LockBusy(f"The lock {grant.name!r} is busy.", grant.name)
             busy.task_id = Holder.parse(refusal.holder).task_id
             raise busy
         elif stay:
@@ -137,15 +143,15 @@ def _held_already(
         held |= transaction.idle_grants(backend, names)
     for outer in own_leases() if reenter else ():
         for grant in outer.grants:
-            if grant.name in names and grant.backend.alias.name == options.using:
+            if grant.bid.name in names and grant.backend.alias.name == options.using:
                 if not grant.lost:
-                    held[grant.name] = grant
+                    held[grant.bid.name] = grant
                 elif outer.guards_sql:
                     raise grant.error()
-    for name, grant in held.items():
+    for grant in held.values():
         has, wants = grant.bid.limit or math.inf, options.limit or math.inf
         if has != 1 and (grant.bid.shared != options.shared or has > wants):
             role = "a reader" if grant.bid.shared else f"one of {has}"
-            message = f"The lock {name!r} is held here as {role}, and would wait for itself."
-            raise LockError(message, name)
+            message = f"The lock {grant.name!r} is held here as {role}, and would wait for itself."
+            raise LockError(message, grant.name)
     return held

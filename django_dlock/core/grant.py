@@ -23,6 +23,7 @@ from django_dlock.backends.grace import LOOK_INTERVAL
 from django_dlock.backends.rules import WAITER_TTL, Bid, Refusal
 from django_dlock.backends.server import Server
 from django_dlock.core.holder import with_kind
+from django_dlock.core.scopes import plain_name
 from django_dlock.errors import LockLost, LockUnavailable
 from django_dlock.runtime.events import Event, Wait
 from django_dlock.runtime.flows import Flow
@@ -41,6 +42,10 @@ ANSWER_POLL = 0.005
 class User(Protocol):
     @property
     def active(self) -> bool: ...
+
+    def notice_loss(self) -> None:
+        """One of its grants has been lost."""
+        return
 
 
 class Registry:
@@ -66,7 +71,6 @@ class Grant:
     def __init__(self, backend: Backend, bid: Bid, user: User) -> None:
         self.backend = backend
         self.bid = bid
-        self.name = bid.name
         self.ttl = bid.ttl
         #: On our own clock: when it was granted, until when we trust it, and when to renew it.
         self.granted = self.deadline = self.due = inf
@@ -81,6 +85,11 @@ class Grant:
         self._registry = known = registry()
         self._users = [ref(user, self._user_vanished)]
         known.grants[bid.token] = self
+
+    @property
+    def name(self) -> str:
+        """The name that users know. The store's, with the scope, is the bid's."""
+        return plain_name(self.bid.name)
 
     # Asking.
 
@@ -161,7 +170,7 @@ class Grant:
 
     @property
     def server(self) -> Server:
-        return self.backend.server(self.name)
+        return self.backend.server(self.bid.name)
 
     def users(self) -> list[User]:
         return [user for each in self._users if (user := each()) and user.active]
@@ -224,6 +233,8 @@ class Grant:
         if self.granted < inf and not reported:
             logger.warning("The lock %r on %r was lost.", self.name, self.backend.alias.name)
             self.announce(lock_lost, held=now() - self.granted)
+            for user in self.users():
+                user.notice_loss()
 
     def announce(self, signal: Signal, **details: float) -> None:
         lock = {"name": self.name, "using": self.backend.alias.name, "fence": self.bid.fence}
@@ -240,7 +251,7 @@ class Grant:
             if in_background or never_blocks.get():
                 self._free_later()
             else:
-                yield Call(self.backend, self.name, self._free)
+                yield Call(self.backend, self.bid.name, self._free)
                 self._lost |= not self._was_held
         except BaseException as error:
             self._free_later()
@@ -294,12 +305,12 @@ class Grant:
 
     def _forget(self) -> None:
         if self.granted == inf:
-            self.backend.waiters.leave((self.backend, self.name), self.bid.token)
+            self.backend.waiters.leave((self.backend, self.bid.name), self.bid.token)
         self._registry.grants.pop(self.bid.token, None)
         self._users = []
 
 
-class Remainder(Grant):
+class Remainder(Grant, User):
     """The rest of a min_hold, kept only so that it comes back if the store forgets it."""
 
     def __init__(self, backend: Backend, bid: Bid, sent: float) -> None:

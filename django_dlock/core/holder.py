@@ -6,6 +6,8 @@ import os
 import socket
 from dataclasses import dataclass
 
+from django_dlock.core.scopes import tenant_schema
+
 LONGEST_DETAIL = 200
 
 _quote = json.JSONEncoder().encode
@@ -22,10 +24,16 @@ class Holder:
     source: str
     #: The request's path, or the task's id.
     detail: str
+    #: The schema in which django-tenants ran it, so that only that tenant's admin shows it.
+    tenant: str = ""
 
     @classmethod
     def parse(cls, description: str) -> "Holder":
-        return cls(*json.loads(description)[:5])
+        return cls(*json.loads(description)[:6])
+
+    @property
+    def is_this_process(self) -> bool:
+        return self.pid == os.getpid() and self.host == socket.gethostname()
 
     @property
     def task_id(self) -> str:
@@ -39,9 +47,10 @@ class Holder:
 def describe(kind: str, source: str, detail: str = "") -> str:
     """One line of ASCII JSON."""
     opening = _opening(os.getpid(), kind, source)
-    if not detail:
-        return opening + '""]'
-    return f"{opening}{_quote(detail if kind == 'task' else detail[:LONGEST_DETAIL])}]"
+    detail = _quote(detail if kind == "task" else detail[:LONGEST_DETAIL]) if detail else '""'
+    if tenant := tenant_schema():
+        return f"{opening}{detail},{_quote(tenant)}]"
+    return f"{opening}{detail}]"
 
 
 def with_kind(description: str, kind: str) -> str:

@@ -4,9 +4,11 @@ import dataclasses
 import datetime
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from string import Formatter
 from typing import Any
 
@@ -15,6 +17,8 @@ from django.utils.functional import Promise
 
 LONGEST_NAME = 2000
 MOST_KEYS = 1000
+#: What a stored name begins with if it has a scope.
+RESERVED = "\x1escope\x1e"
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -23,6 +27,14 @@ FromCall = Callable[[Arguments, Keywords], Any]
 
 _formatter = Formatter()
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # An annotation may name what only a type checker imports.
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
+
 
 class BadName(ValueError):
     """A name that is missing, empty or too long, which in a view is the request's fault."""
@@ -30,11 +42,11 @@ class BadName(ValueError):
 
 def literal_names(key: object) -> tuple[str, ...]:
     """The names of a key that is no template, in the order in which everybody takes them."""
-    if type(key) is str and 0 < len(key) <= LONGEST_NAME:
+    if type(key) is str and 0 < len(key) <= LONGEST_NAME and RESERVED not in key:
         return (key,)
     names = sorted({_name(each) for each in _listed(key)})
-    if not 0 < len(names) <= MOST_KEYS:
-        raise BadName(f"key must list from 1 to {MOST_KEYS} names, not {len(names)}.")
+    if len(names) > MOST_KEYS:
+        raise BadName(f"key may list {MOST_KEYS} names, not {len(names)}.")
     return tuple(names)
 
 
@@ -43,6 +55,8 @@ def names_from_call(key: object, signature: inspect.Signature) -> FromCall:
     if callable(key) and not isinstance(key, Model):
         return _with_defaults(key, signature)
     parts = [_template(each, signature) for each in _listed(key)]
+    if not parts:
+        raise ValueError("key lists no names, so the function would never be locked.")
     if len(parts) == 1:
         [only] = parts
         return lambda args, kwargs: literal_names(only(args, kwargs))
@@ -102,12 +116,14 @@ def _name(key: object) -> str:
     name = key.decode() if isinstance(key, bytes) else text(key)
     if not 0 < len(name) <= LONGEST_NAME:
         raise BadName(f"key must give from 1 to {LONGEST_NAME} characters, not {len(name)}.")
+    if name.startswith(RESERVED):
+        raise BadName(f"key cannot begin with {RESERVED!r}, which marks a tenant's name.")
     return name
 
 
 def _with_defaults(key: Callable[..., Any], signature: inspect.Signature) -> FromCall:
     """Call a key function as the function was called, plus the defaults that it has a use for."""
-    accepted = inspect.signature(key).parameters
+    accepted = signature_of(key).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
     defaults = [
         (_position(signature, name), name, each.default)

@@ -5,7 +5,7 @@ that is stopped when a lease is lost. Only the holder itself may re-enter.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from math import inf
 from types import TracebackType
@@ -19,7 +19,9 @@ from django_dlock.core.ownership import actor, acts_for, outlast_threads, runnin
 from django_dlock.core.transactions import begun, open_transactions
 from django_dlock.errors import LockLost
 from django_dlock.runtime.flows import Flow, arun, run
-from django_dlock.runtime.process import now
+from django_dlock.runtime.process import now, spawn
+from django_dlock.runtime.workers import BACKGROUND, caller
+from django_dlock.signals import logger
 
 T = TypeVar("T")
 
@@ -31,7 +33,10 @@ entered: ContextVar[tuple["ref[Lease]", ...]] = ContextVar("dlock_entered", defa
 
 
 class Lease:
-    """One acquisition of one name or several."""
+    """One acquisition of any number of names."""
+
+    #: The function to tell of a loss, until it is told. One call's leases share the list.
+    on_lost: list[Callable[["Lease"], object]] | None = None
 
     def __init__(self, raises_if_lost: bool = True) -> None:
         self.grants: tuple[Grant, ...] = ()
@@ -71,7 +76,7 @@ class Lease:
         """Seconds for which the lock is ours even if it is never renewed again."""
         if self.released or self.lost:
             return 0.0
-        return max(0.0, min(grant.deadline for grant in self.grants) - now())
+        return max(0.0, min((grant.deadline for grant in self.grants), default=inf) - now())
 
     def check(self) -> None:
         """Raise LockLost unless the lock is still ours. If the store has been silent, ask it."""
@@ -142,6 +147,24 @@ class Lease:
     def active(self) -> bool:
         return not self.released and (self._block is None or self._block() is not None)
 
+    @property
+    def inherited(self) -> bool:
+        return self.grants[0].inherited if self.grants else False
+
+    def notice_loss(self) -> None:
+        with suppress(IndexError):  # Another thread was first.
+            if self.on_lost and caller() == BACKGROUND:
+                # It may wait for the work to stop, and other leases' upkeep must not.
+                spawn("on-lost", self._tell, self.on_lost.pop())
+            elif self.on_lost:
+                unguarded(self._tell, self.on_lost.pop())
+
+    def _tell(self, on_lost: Callable[["Lease"], object]) -> None:
+        try:
+            on_lost(self)
+        except Exception:
+            logger.exception("The on_lost function of the lock %r failed.", self.name)
+
     def end_with(self, block: object) -> None:
         """Once nothing refers to `block`, the lease is over, even if it was never left."""
         self._block = ref(block)
@@ -185,12 +208,14 @@ class Lease:
     def leave(self, quietly: bool = False, in_background: bool = False) -> Flow[None]:
         if self.released:
             return
-        inherited = self.grants[0].inherited
+        inherited = self.inherited
         if begun.get() and not inherited:
             self.outlive_transactions()
         self.end()
         if not inherited:
             yield from release_unused(self.grants, in_background)
+            if self.on_lost and self.lost:
+                self.notice_loss()
             if self.raises_if_lost and not quietly:
                 self.raise_if_lost()
 
@@ -217,6 +242,8 @@ class Lease:
     def _detach(self, ttl: Duration) -> Flow[str]:
         term = seconds("ttl", ttl, SHORTEST_TTL)
         self._raise_if_over()
+        if not self.grants:
+            raise RuntimeError("This lease has no names, so there is nothing to hand on.")
         if self.guard or any(grant.users() != [self] or grant.inherited for grant in self.grants):
             raise RuntimeError(
                 f"{self!r} cannot be detached while an outer block, a transaction or a parent "
@@ -235,7 +262,7 @@ def entered_leases() -> list[Lease]:
 def own_leases() -> list[Lease]:
     if not entered.get():
         return []
-    return [each for each in entered_leases() if acts_for(each.owner) and not _is_inherited(each)]
+    return [each for each in entered_leases() if acts_for(each.owner) and not each.inherited]
 
 
 def current_lease() -> Lease | None:
@@ -247,7 +274,7 @@ def guarding_grants() -> list[Grant]:
     """The grants whose loss stops the running code's SQL."""
     grants: list[Grant] = []
     for lease in entered_leases():
-        if lease.guards_sql and not lease.parked and not _is_inherited(lease):
+        if lease.guards_sql and not lease.parked and not lease.inherited:
             grants += lease.grants
     return grants
 
@@ -261,7 +288,3 @@ def unguarded(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
     finally:
         entered.reset(token)
-
-
-def _is_inherited(lease: Lease) -> bool:
-    return lease.grants[0].inherited

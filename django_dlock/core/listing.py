@@ -2,17 +2,21 @@
 
 import functools
 import hashlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.backends.rules import REVOKED, SECOND, Bid, Entry, Record
 from django_dlock.core.holder import Holder
+from django_dlock.core.scopes import current_scope, scope_and_name, stored_name
 from django_dlock.core.settings import configured, get_backend
 from django_dlock.runtime.workers import caller, on_behalf_of
 from django_dlock.signals import logger
+
+T = TypeVar("T")
 
 #: A lock that has been held for this many times its ttl is worth a look.
 LONG_HOLD = 10
@@ -49,6 +53,8 @@ class LockInfo:
     revoked: bool
     #: The name's waiters, in order.
     queue: tuple[Waiter, ...]
+    #: The tenant whose name it is, or "".
+    scope: str = ""
 
     @property
     def waiters(self) -> int:
@@ -69,38 +75,74 @@ class Listing(NamedTuple):
     #: The aliases that could not be read, with the reasons.
     failures: dict[str, Exception]
     aliases: list[str]
+    #: The caller's tenant on each alias that is set up correctly.
+    scopes: dict[str, str]
 
 
 def held_locks(using: str | None = None, name: str | None = None) -> list[LockInfo]:
-    """The holders on one alias or on all, by alias and name. `name` picks one name."""
-    if using is not None:
-        return _read(using, name)
-    locks, failures, _ = list_locks(name=name)
-    for error in failures.values():
+    """The holders on one alias or on all, by alias and name. `name` picks one name.
+
+    Inside a tenant, other tenants' names are left out.
+    """
+    listing = list_locks(using, name)
+    for error in listing.failures.values():
         raise error
-    return locks
+    return listing.locks
 
 
-def list_locks(using: str | None = None, name: str | None = None) -> Listing:
-    """Like `held_locks`, but an alias that fails does not hide the others."""
+def list_locks(
+    using: str | None = None, name: str | None = None, scope: str | None = None
+) -> Listing:
+    """Like `held_locks`, but an alias that fails does not hide the others.
+
+    `scope` stands in for what SCOPE would say.
+    """
     try:
         aliases = list(configured()) if using is None else [using]
     except ImproperlyConfigured as error:
-        return Listing([], {"default": error}, [])
-    # Side by side, so that several dead stores cost one timeout.
-    with ThreadPoolExecutor(len(aliases), "dlock-listing", on_behalf_of.set, (caller(),)) as pool:
-        readings = {alias: pool.submit(_read, alias, name) for alias in aliases}
-    found, failures = {}, {}
-    for alias, reading in readings.items():
-        try:
-            found[alias] = reading.result()
-        except Exception as error:
-            failures[alias] = error
+        return Listing([], {"default": error}, [], {})
+    backends, failures = _each(aliases, get_backend)
+    scopes = {
+        alias: current_scope(backend.alias) if scope is None else scope
+        for alias, backend in backends.items()
+    }
+
+    def read(alias: str) -> list[LockInfo]:
+        # The plain name too, or a quorum's member would show it as its own.
+        names = {name, name and stored_name(scopes[alias], name)}
+        records = {
+            scope_and_name(stored): record
+            for each in names
+            for stored, record in backends[alias].read(each).items()
+        }
+        return [info for each in sorted(records) for info in _holders(alias, *each, records[each])]
+
+    if len(aliases) == 1:
+        found, unread = _each(backends, read)
+    else:  # Side by side, so that several dead stores cost one timeout.
+        with ThreadPoolExecutor(len(aliases), "dlock-list", on_behalf_of.set, (caller(),)) as pool:
+            readings = {alias: pool.submit(read, alias) for alias in backends}
+        found, unread = _each(readings, lambda alias: readings[alias].result())
     # A quorum's members store its locks too. A lock belongs to the alias with the most stores.
-    widest_first = sorted(found, key=lambda alias: -len(get_backend(alias).stores))
+    widest_first = sorted(found, key=lambda alias: -len(backends[alias].stores))
     homes = {info.id: alias for alias in reversed(widest_first) for info in found[alias]}
     locks = [info for alias in found for info in found[alias] if homes[info.id] == alias]
-    return Listing(locks, failures, aliases)
+    if any(scopes.values()):
+        locks = [info for info in locks if info.scope == scopes[info.using]]
+    failures |= unread
+    return Listing(locks, {a: failures[a] for a in aliases if a in failures}, aliases, scopes)
+
+
+def _each(
+    aliases: Iterable[str], work: Callable[[str], T]
+) -> tuple[dict[str, T], dict[str, Exception]]:
+    results, failures = {}, {}
+    for alias in aliases:
+        try:
+            results[alias] = work(alias)
+        except Exception as error:
+            failures[alias] = error
+    return results, failures
 
 
 def revoke(info: LockInfo) -> bool:
@@ -122,20 +164,16 @@ def force_release(info: LockInfo) -> bool:
 
 
 def _bid(info: LockInfo, action: str) -> Bid | None:
-    for record in get_backend(info.using).read(info.name).values():
+    name = stored_name(info.scope, info.name)
+    for record in get_backend(info.using).read(name).values():
         for entry in record.entries:
             if entry.holds and _id(entry) == info.id:
                 logger.warning("%s the lock %r on %r.", action, info.name, info.using)
-                return Bid(info.name, entry.token, 0, "", entry.shared, entry.limit, entry.fence)
+                return Bid(name, entry.token, 0, "", entry.shared, entry.limit, entry.fence)
     return None
 
 
-def _read(alias: str, name: str | None) -> list[LockInfo]:
-    records = get_backend(alias).read(name)
-    return [info for each in sorted(records) for info in _holders(alias, each, records[each])]
-
-
-def _holders(alias: str, name: str, record: Record) -> list[LockInfo]:
+def _holders(alias: str, scope: str, name: str, record: Record) -> list[LockInfo]:
     queue = tuple(
         Waiter(_holder(entry.holder), _mode(entry), (record.now - entry.since) / SECOND)
         for entry in record.entries
@@ -156,6 +194,7 @@ def _holders(alias: str, name: str, record: Record) -> list[LockInfo]:
             fence=entry.fence,
             revoked=entry.state == REVOKED,
             queue=queue,
+            scope=scope,
         )
         for entry in record.entries
         if entry.holds

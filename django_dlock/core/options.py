@@ -9,6 +9,8 @@ from decimal import Decimal
 from http import HTTPMethod
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
+
 from django_dlock.backends.rules import UNLIMITED
 
 Duration = float | timedelta
@@ -42,6 +44,8 @@ class Options:
     atomic: str | None
     on_busy: OnBusy
     raises_if_lost: bool
+    #: The function that is told of a loss.
+    on_lost: Callable[..., object] | None
     methods: frozenset[str] | None
 
 
@@ -70,7 +74,7 @@ def check_options(
     shared: object,
     atomic: object,
     on_busy: Any,
-    on_lost: object,
+    on_lost: Any,
     methods: object,
 ) -> Options:
     if not isinstance(using, str):
@@ -87,8 +91,8 @@ def check_options(
         raise ValueError(
             f'on_busy must be "raise", "skip", "retry" or a function, not {on_busy!r}.'
         )
-    if on_lost not in ("raise", "log"):
-        raise ValueError(f'on_lost must be "raise" or "log", not {on_lost!r}.')
+    if iscoroutinefunction(on_lost) or not (callable(on_lost) or on_lost in ("raise", "log")):
+        raise ValueError(f'on_lost must be "raise", "log" or a plain function, not {on_lost!r}.')
     if atomic and (shared or limit > 1):
         raise ValueError("atomic guards one holder at a time: it cannot go with limit or shared.")
     if atomic and on_lost == "log":
@@ -103,7 +107,8 @@ def check_options(
         shared=shared,
         atomic="default" if atomic is True else atomic or None,
         on_busy=on_busy,
-        raises_if_lost=on_lost == "raise",
+        raises_if_lost=on_lost != "log",
+        on_lost=on_lost if callable(on_lost) else None,
         methods=None if methods is None else _methods(methods),
     )
     if options.min_hold > options.max_hold:

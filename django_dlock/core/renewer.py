@@ -154,7 +154,7 @@ def _look(backend: Backend, server: Server) -> None:
             if (backend is grant.backend or backend in grant.backend.parts)
             and grant.due < math.inf
             and not (grant.lost or grant.ended)
-            and backend.server(grant.name) is server
+            and backend.server(grant.bid.name) is server
         ]
         # Time is short, so holders that are at work go before the rests of min_hold.
         batches = grouped(affected, lambda grant: (isinstance(grant, Remainder), grant.backend))

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
@@ -11,7 +13,9 @@ from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
 from django_dlock.backends.base import Alias, Backend
+from django_dlock.backends.locmem import LocMemBackend
 from django_dlock.core.grant import drop_remainders
+from django_dlock.core.off_limits import is_off_limits
 from django_dlock.core.options import SHORTEST_TTL, seconds, waiting_time
 from django_dlock.core.renewer import renewer
 from django_dlock.runtime.mutex import Mutex
@@ -25,15 +29,30 @@ EXAMPLE = f'DLOCK = {{"default": {{"BACKEND": "{DATABASE}"}}}}'
 DEFAULT_TTL, DEFAULT_WAIT = 30.0, 10.0
 
 _backends: Callable[[], dict[str, Backend]] = per_process(dict)
+_stand_ins: Callable[[], dict[str, Backend]] = per_process(dict)
 _mutex = per_process(lambda: Mutex(reentrant=True))
 
 
 def get_backend(alias: str) -> Backend:
     """This process's backend for an alias, in the renewer's care."""
-    backends = _backends()
-    if backend := backends.get(alias):
-        return backend
+    backend = _backends().get(alias) or _first_use(alias)
+    for database in backend.databases:
+        if is_off_limits(database):
+            return _stand_ins().get(alias) or _stand_in(backend.alias)
+    return backend
+
+
+def _stand_in(alias: Alias) -> Backend:
+    """Memory, for a test that may not use the alias's database."""
     with _mutex():
+        backend = _stand_ins().setdefault(alias.name, LocMemBackend(alias))
+        renewer().watch([backend])
+        return backend
+
+
+def _first_use(alias: str) -> Backend:
+    with _mutex():
+        backends = _backends()
         built = dict(backends)
         build(alias, built)
         renewer().watch(built.values())
@@ -59,10 +78,12 @@ def build(name: str, built: dict[str, Backend], within: tuple[str, ...] = ()) ->
         try:
             ttl = seconds("TTL", entry.get("TTL", DEFAULT_TTL), SHORTEST_TTL)
             wait = waiting_time("WAIT", entry.get("WAIT", DEFAULT_WAIT))
+            scope = _scope(entry.get("SCOPE"))
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"DLOCK[{name!r}]: {error}") from None
         options = entry.get("OPTIONS") or {}
-        alias = Alias(name, options, ttl, wait, lambda other: build(other, built, (*within, name)))
+        sibling = partial(build, built=built, within=(*within, name))
+        alias = Alias(name, options, ttl, wait, sibling, scope)
         backend_class = _backend_class(alias, entry.get("BACKEND"))
         _check_options(alias, backend_class.option_types)
         built[name] = backend_class(alias)
@@ -76,13 +97,23 @@ def _entry(name: str) -> Mapping[str, Any]:
     entry = aliases[name]
     if not isinstance(entry, Mapping):
         raise ImproperlyConfigured(f"DLOCK[{name!r}] must be a dict. Write {EXAMPLE}.")
-    known = ("BACKEND", "OPTIONS", "TTL", "WAIT")
+    known = ("BACKEND", "OPTIONS", "SCOPE", "TTL", "WAIT")
     for key in entry:
         if key not in known:
             raise ImproperlyConfigured(
                 f"DLOCK[{name!r}] has no key {key!r}. {_choices(key, known)}"
             )
     return entry
+
+
+def _scope(setting: Any) -> Callable[[], object] | None:
+    try:
+        scope = import_string(setting) if isinstance(setting, str) else setting
+    except ImportError as error:
+        raise ValueError(f"SCOPE cannot be imported: {error}.") from error
+    if scope is not None and (not callable(scope) or iscoroutinefunction(scope)):
+        raise TypeError(f"SCOPE must be a plain function or its dotted path, not {scope!r}.")
+    return scope  # type: ignore[no-any-return]
 
 
 def _backend_class(alias: Alias, path: object) -> type[Backend]:
@@ -125,5 +156,6 @@ def _forget_backends(setting: str, **_: Any) -> None:
     if setting in ("DLOCK", "CACHES", "DATABASES", "DATABASE_ROUTERS"):
         drop_remainders()
         with _mutex():
+            _stand_ins().clear()
             while _backends():
                 _backends().popitem()[1].close()

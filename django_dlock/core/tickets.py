@@ -15,6 +15,7 @@ from django_dlock.core.grant import Grant, User
 from django_dlock.core.holder import with_kind
 from django_dlock.core.keys import literal_names
 from django_dlock.core.options import SHORTEST_TTL, seconds
+from django_dlock.core.scopes import plain_name
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockLost
 from django_dlock.runtime.events import Event, Wait
@@ -31,7 +32,8 @@ def issue(backend: Backend, bids: list[Bid], valid_for: float, ttl: float) -> Fl
     try:
         for bid, successor in zip(bids, successors, strict=True):
             if not (yield Call(backend, bid.name, backend.transfer, bid, successor)):
-                raise LockLost(f"The lock {bid.name!r} was lost.", bid.name)
+                name = plain_name(bid.name)
+                raise LockLost(f"The lock {name!r} was lost.", name)
     except BaseException:
         for bid in bids + successors:
             backend.release_later(bid)
@@ -55,8 +57,10 @@ def redeem(ticket: str, holder: str, user: User) -> Flow[tuple[Grant, ...]]:
         for bid in bids:
             grants.append(grant := Grant(backend, bid.successor(new_token(), ttl, holder), user))
             if not (yield Call(backend, bid.name, grant.take_over, bid)):
-                message = f"The lock {bid.name!r} was lost, or its ticket has expired or been used."
-                raise LockLost(message, bid.name)
+                message = (
+                    f"The lock {grant.name!r} was lost, or its ticket has expired or been used."
+                )
+                raise LockLost(message, grant.name)
     except BaseException:
         for grant in grants:
             run(grant.release(in_background=True))
@@ -79,7 +83,8 @@ def _read(ticket: str) -> tuple[str, float, list[Bid]]:
             if not (isinstance(name, str) and re.fullmatch("[0-9a-f]{32}", token)):
                 raise ValueError
             bids.append(Bid(name, token, 0, "", bool(shared), int(limit), int(fence)))
-        literal_names([bid.name for bid in bids])
+        if not literal_names([plain_name(bid.name) for bid in bids]):
+            raise ValueError
         return str(content["using"]), seconds("ttl", content["ttl"], SHORTEST_TTL), bids
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError("ticket is not one that Lease.detach() returned.") from None

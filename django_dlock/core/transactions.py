@@ -5,12 +5,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from django_dlock.backends.base import Backend
-from django_dlock.core.grant import Grant, release_unused
+from django_dlock.core.grant import Grant, User, release_unused
 from django_dlock.core.ownership import running_loop
 from django_dlock.runtime.flows import run
 
 
-class _Uncommitted:
+class _Uncommitted(User):
     """The work since the last commit, as the user of the locks that were left during it."""
 
     active = True
@@ -47,7 +47,7 @@ class Transaction:
     def keep(self, grants: tuple[Grant, ...], guarded: bool) -> None:
         work = self._work = self._work or _Uncommitted()
         for grant in grants:
-            kept = work.grants.setdefault((grant.backend, grant.name), [])
+            kept = work.grants.setdefault((grant.backend, grant.bid.name), [])
             if grant not in kept:
                 kept.append(grant)
                 grant.add_user(work)

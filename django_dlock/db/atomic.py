@@ -116,7 +116,7 @@ def _lacks_table(connection: Any) -> bool:
 
 
 def _key(grant: Grant) -> str:
-    return digest(f"{grant.backend.alias.name}\0{grant.name}")
+    return digest(f"{grant.backend.alias.name}\0{grant.bid.name}")
 
 
 def _stake(connection: Any, claims: Claims) -> None:

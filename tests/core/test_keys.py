@@ -142,12 +142,27 @@ def test_a_template_that_names_no_argument_is_refused_where_it_is_written(key):
         ("{value}", "x" * 2001, ValueError),
         ("{value.typo}", 1, ValueError),
         (lambda value: None, 1, TypeError),
-        (lambda value: [], 1, ValueError),
     ],
 )
 def test_a_call_that_gives_no_good_name_is_refused(key, value, error):
     with pytest.raises(error, match=r"^key "):
         name_of(key, value)
+
+
+@pytest.mark.parametrize("terms", [{}, {"atomic": True}, {"min_hold": 60}, {"limit": 2}])
+def test_an_empty_list_leaves_nothing_to_lock(memory_store, sqlite, terms):
+    assert distributed_lock(lambda basket: basket, **terms)(lambda basket: "ran")([]) == "ran"
+    with distributed_lock([], **terms) as lease:
+        lease.check()
+        assert (lease.names, lease.lost, Account.objects.create().balance) == ((), False, 0)
+        assert repr(lease)
+
+
+def test_no_names_cannot_be_meant_for_every_call_or_be_handed_on(memory_store):
+    with pytest.raises(ValueError, match="would never be locked"):
+        distributed_lock([])(lambda: None)
+    with pytest.raises(RuntimeError, match="nothing to hand on"):
+        distributed_lock([]).acquire().detach(60)
 
 
 @pytest.mark.parametrize("key", [None, lambda: "a"])

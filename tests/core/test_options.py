@@ -17,7 +17,6 @@ from tests.support.locks import is_free
     "arguments",
     [
         {"key": ""},
-        {"key": []},
         {"key": ["a", None]},
         {"key": [f"k{number}" for number in range(1001)]},
         {"using": None},

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 from django.apps import apps
-from django.db import connections, router
+from django.db import connections
 from django.db.utils import load_backend
 
 from django_dlock.backends.base import Alias, canonical_host
@@ -49,9 +49,12 @@ class DatabaseBackend(ForgetfulBackend):
         if database not in connections.settings:
             known = ", ".join(map(repr, connections.settings))
             raise alias.refuse(f'"database" must be one of {known}, not {database!r}.')
+        self.databases = [database]
         self._settings = settings = connections.settings[database]
         wrapper = load_backend(settings["ENGINE"]).DatabaseWrapper
         self._vendor = wrapper.vendor
+        #: SQLite keeps its locks in a file of their own.
+        self.needs_migrations = self._vendor != "sqlite"
         self._refuse_unusable_database()
         self.forgets = self._vendor == "postgresql"
         self._name = settings["NAME"]
@@ -134,15 +137,8 @@ class DatabaseBackend(ForgetfulBackend):
                 f"the database {self.database!r} is not PostgreSQL, MySQL, MariaDB or SQLite. "
                 'Name one that is in "OPTIONS": {"database": ...}, or use the Redis backend.'
             )
-        if self._vendor == "sqlite":
-            return
-        if not apps.is_installed("django_dlock"):
+        if self.needs_migrations and not apps.is_installed("django_dlock"):
             raise refuse('add "django_dlock" to INSTALLED_APPS, and run "manage.py migrate".')
-        if not router.allow_migrate_model(self.database, apps.get_model("django_dlock.Lock")):
-            raise refuse(
-                f"a router keeps django_dlock's tables out of the database {self.database!r}. "
-                'Allow them there, or name their database in "OPTIONS": {"database": ...}.'
-            )
 
     def _call(self, name: str | None, work: Callable[[Connection], T]) -> T:
         if self._name != self._settings["NAME"]:  # The test runner has switched databases.

@@ -6,7 +6,7 @@ A server on its first timeline has forgotten nothing, so the table is empty ther
 from contextlib import suppress
 from typing import Any
 
-from django.db import DatabaseError, connections, transaction
+from django.db import DatabaseError, connections, router, transaction
 from django.db.migrations.loader import MigrationLoader
 
 from django_dlock.backends.grace import GRACE
@@ -36,7 +36,8 @@ def mark_new_tables(using: str, plan: Any = None, **_: Any) -> None:
     has_migrations = MigrationLoader.migrations_module("django_dlock")[0]
     made = [(migration.app_label, migration.name) for migration, _backwards in plan or ()]
     is_new = plan is None or not has_migrations or ("django_dlock", "0001_initial") in made
-    if connection.vendor == "postgresql" and is_new:
+    # A router keeps the tables out of a new tenant's schema, whose plan has our migrations too.
+    if connection.vendor == "postgresql" and is_new and router.allow_migrate(using, "django_dlock"):
         # The database may have no lock tables, and the server no timelines.
         with suppress(DatabaseError), transaction.atomic(using), connection.cursor() as cursor:
             cursor.execute(TIMELINE)

@@ -33,6 +33,7 @@ class QuorumBackend(Backend):
         backends = [alias.sibling(name) for name in names]
         self.parts = [part for backend in backends for part in (backend, *backend.parts)]
         self.stores = [store for backend in backends for store in backend.stores]
+        self.databases = [database for backend in backends for database in backend.databases]
         self._refuse_repeats(self.stores)
         self.forgets = any(backend.forgets for backend in backends)
         self._members = [Member(backend) for backend in backends]

@@ -12,6 +12,7 @@ from django.core.management import call_command
 from django.db import transaction
 
 from django_dlock import LockBusy, distributed_lock
+from django_dlock.checks import check_settings
 from django_dlock.core.settings import get_backend
 from lab import wait_until
 from tests.app.models import Event
@@ -90,8 +91,7 @@ def test_routers_choose_where_the_table_may_be_and_nothing_else(sql_store, use_d
     settings.DATABASE_ROUTERS = [NothingInDefault()]
     assert is_free("a")
     settings.DLOCK = {}
-    with pytest.raises(ImproperlyConfigured, match="a router keeps"):
-        is_free("a")
+    assert ["a router keeps" in error.msg for error in check_settings()] == [True]
 
 
 @pytest.mark.usefixtures("no_settings")

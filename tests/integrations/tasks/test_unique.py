@@ -18,6 +18,7 @@ from django_dlock.celery import UniqueTask
 from django_dlock.integrations import markers
 from lab import wait_until
 from tests.support.children import in_thread
+from tests.support.tenants import add_scope, tenant
 
 
 def report(account, period="day", **filters):
@@ -53,6 +54,17 @@ def test_a_duplicate_is_not_sent_and_gets_the_result_of_the_queued_call(app, uni
     assert isinstance(duplicate, AsyncResult)
     assert duplicate.id == first.id
     assert [message.headers["id"] for message in app.sent()] == [first.id, other.id]
+
+
+def test_a_call_is_unique_within_its_tenant(app, unique, main_store, settings):
+    add_scope(settings)
+    task, results = unique(), []
+    for name in "aab":
+        with tenant(name):
+            results.append(task.delay(1))
+    assert [message.headers["id"] for message in app.sent()] == [each.id for each in results[1:]]
+    results[0].revoke()
+    wait_until(lambda: [info.scope for info in held_locks()] == ["b"], "the marker to go", 20)
 
 
 def test_of_many_calls_at_once_one_is_sent(app, unique, main_store):

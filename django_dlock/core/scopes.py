@@ -1,0 +1,61 @@
+"""Keeping tenants' names apart. A store sees a name with its scope in front, and users never do."""
+
+import re
+import sys
+from typing import NamedTuple
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.db import connections
+
+from django_dlock.backends.base import Alias
+from django_dlock.core.keys import RESERVED, text
+
+LONGEST_SCOPE = 200
+
+_OPENING = re.compile(f"{RESERVED}([0-9]{{1,3}}):")
+
+
+def current_scope(alias: Alias) -> str:
+    """What the alias's SCOPE says here and now. It is "" outside any tenant."""
+    tenant = alias.scope() if alias.scope else None
+    scope = "" if tenant is None else text(tenant)
+    if len(scope) > LONGEST_SCOPE:
+        raise alias.refuse(f"SCOPE may give {LONGEST_SCOPE} characters, and gave {len(scope)}.")
+    return scope
+
+
+class AskScope(NamedTuple):
+    """A flow's step. The tenant may be known only to the thread in which the ORM runs."""
+
+    alias: Alias
+
+    def run(self) -> str:
+        return current_scope(self.alias)
+
+    async def arun(self) -> str:
+        return await sync_to_async(self.run)()
+
+
+def stored_name(scope: str, name: str) -> str:
+    return f"{RESERVED}{len(scope)}:{scope}{name}" if scope else name
+
+
+def scope_and_name(stored: str) -> tuple[str, str]:
+    if not (opening := _OPENING.match(stored)):
+        return "", stored
+    end = opening.end() + int(opening[1])
+    return stored[opening.end() : end], stored[end:]
+
+
+def plain_name(stored: str) -> str:
+    return scope_and_name(stored)[1]
+
+
+def tenant_schema() -> str:
+    """The schema that django-tenants has selected, unless it is the public one."""
+    if "django_tenants" not in sys.modules:
+        return ""
+    connection = connections[getattr(settings, "TENANT_DB_ALIAS", "default")]
+    schema: str = getattr(connection, "schema_name", "")
+    return "" if schema == getattr(settings, "PUBLIC_SCHEMA_NAME", "public") else schema
