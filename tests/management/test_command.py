@@ -120,7 +120,7 @@ def test_run_refuses_bad_arguments(memory_store, arguments):
         (["sh", "-c", "kill -PIPE $$"], 141),
         (["sh", "-c", "kill -KILL 0"], 137),
         (["no-such-program"], 127),
-        ([__file__], 126),
+        ([os.devnull], 126),
     ],
 )
 def test_run_passes_on_the_exit_status_and_frees_the_lock(memory_store, command, status):

@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import math
 import os
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -17,16 +20,20 @@ from django_dlock.core.keys import literal_names
 from django_dlock.core.lease import Lease
 from django_dlock.core.listing import LockInfo, force_release, list_locks, revoke
 from django_dlock.core.options import DEFAULT, check_options
+from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockError, LockLost
 from django_dlock.integrations.call import command_error
+from django_dlock.management.first_migration import migrate_lock_tables
 from django_dlock.management.supervisor import supervise
 from django_dlock.runtime.flows import run
 
 #: Exit statuses, from sysexits.h where it has one.
 EXIT_USAGE, EXIT_LOST, EXIT_MISCONFIGURED, EXIT_INTERRUPTED = 2, 70, 78, 130
-HEADINGS = ("NAME", "ALIAS", "MODE", "HELD", "LEFT", "WAITERS", "FENCE", "STATE", "HOLDER")
+HEADINGS = ("SCOPE", "NAME", "ALIAS", "MODE", "HELD", "LEFT", "WAITERS", "FENCE", "STATE", "HOLDER")
 #: A longer cell pushes its own row out, and not every row.
 WIDEST_COLUMN = 48
+#: The name for deploys. It makes the lock tables, and by default it waits for as long as it takes.
+MIGRATE = "migrate"
 
 
 class Subparser(CommandParser):
@@ -57,6 +64,7 @@ class Command(BaseCommand):
 
         listing = action("list", "Show the held locks.")
         listing.add_argument("--json", action="store_true", help="Print JSON, with the queues.")
+        listing.add_argument("--scope", metavar="TENANT", help="Only this tenant's locks.")
 
         for name, summary in (
             ("revoke", "Stop renewing a lock. It is free once its holder lets go or runs out."),
@@ -65,6 +73,7 @@ class Command(BaseCommand):
             ending = action(name, summary)
             ending.add_argument("name", metavar="NAME")
             ending.add_argument("--fence", type=int, help="Only the holder with this fence.")
+            ending.add_argument("--scope", metavar="TENANT", help="The tenant whose name it is.")
 
         usage = "%(prog)s [options] NAME -- COMMAND..."
         running = action("run", "Run a program while holding a lock.", usage=usage)
@@ -94,7 +103,7 @@ class Command(BaseCommand):
             raise SystemExit(EXIT_INTERRUPTED) from None
 
     def _list(self, using: str | None, **options: Any) -> None:
-        locks, failures, _aliases = list_locks(using)
+        locks, failures, *_ = list_locks(using, scope=options["scope"])
         if options["json"]:
             self.stdout.write(json.dumps([_as_json(info) for info in locks], indent=2))
         elif locks:
@@ -116,9 +125,9 @@ class Command(BaseCommand):
         name: str,
         using: str | None,
         fence: int | None,
-        **_: Any,
+        **options: Any,
     ) -> None:
-        locks, failures, _aliases = list_locks(using, name)
+        locks, failures, *_ = list_locks(using, name, options["scope"])
         locks = [info for info in locks if fence in (None, info.fence)]
         if len(aliases := sorted({info.using for info in locks})) > 1:
             raise CommandError(f"{name!r} is held on {aliases}. Choose one with --using.")
@@ -136,6 +145,8 @@ class Command(BaseCommand):
         if not hasattr(os, "fork"):
             raise CommandError("dlock run needs a POSIX system.")
         given = {k: options[k] for k in ("wait", "ttl", "max_hold", "min_hold", "limit", "shared")}
+        if name == MIGRATE and given["wait"] is DEFAULT:
+            given["wait"] = math.inf
         fixed = {"atomic": False, "on_busy": None, "on_lost": "raise", "methods": None}
         try:
             checked, names = (
@@ -144,10 +155,12 @@ class Command(BaseCommand):
             )
         except ValueError as error:
             raise CommandError(error, returncode=EXIT_USAGE) from error
+        if name == MIGRATE:
+            migrate_lock_tables(get_backend(checked.using))
         # Only the program is shown to operators, since its arguments may be secrets.
         holder = describe("command", "dlock run", command[0])
         with run(acquire(Lease(), checked, names, holder)) as lease:
-            status = supervise(command, lease)
+            status = supervise(_runnable(command), lease)
         if status:
             raise SystemExit(status)
 
@@ -160,13 +173,21 @@ class Command(BaseCommand):
             raise last
 
 
+def _runnable(command: list[str]) -> list[str]:
+    """Let a bare `manage.py` run, although it is not on the path."""
+    program = command[0]
+    is_script = program.endswith(".py") and os.path.isfile(program) and not shutil.which(program)
+    return [sys.executable, *command] if is_script else command
+
+
 def _as_json(info: LockInfo) -> dict[str, Any]:
     derived = {name: getattr(info, name) for name in ("waiters", *display.STATES)}
     return {**asdict(info), **derived}
 
 
 def _table(locks: list[LockInfo]) -> str:
-    rows = [list(HEADINGS), *([display.printable(cell) for cell in _row(info)] for info in locks)]
+    first = 0 if any(info.scope for info in locks) else 1
+    rows = [list(map(display.printable, row[first:])) for row in (HEADINGS, *map(_row, locks))]
     widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -175,4 +196,5 @@ def _row(info: LockInfo) -> tuple[object, ...]:
     times = display.duration(info.held_for), display.duration(info.remaining)
     state = ", ".join(display.states(info).values()).lower() or "-"
     mode = display.mode(info).lower()
-    return info.name, info.using, mode, *times, info.waiters, info.fence, state, info.holder
+    where = info.scope or "-", info.name, info.using
+    return *where, mode, *times, info.waiters, info.fence, state, info.holder
