@@ -1,12 +1,10 @@
 """`distributed_lock`: a description of a lock, and the ways to use it."""
 
 import dis
-import functools
-import os
 import sys
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from django.db.models import Model
 from django.views import View
@@ -20,8 +18,10 @@ from django_dlock.core.lease import Lease
 from django_dlock.core.options import DEFAULT, Duration, OnBusy, Options, check_options
 from django_dlock.core.ownership import actor
 from django_dlock.db.atomic import guard_transaction
+from django_dlock.hints import Answering, Async, OnLost, Skipping, T, Terms
 from django_dlock.integrations.decorator import decorate
-from django_dlock.integrations.tasks import is_task_object, running_task
+from django_dlock.integrations.placement import task_decorator
+from django_dlock.integrations.tasks import running_task
 from django_dlock.runtime.flows import Flow, arun, run
 
 Target = TypeVar("Target")
@@ -114,6 +114,18 @@ class DistributedLock:
         return leases[0]
 
 
+@overload
+def distributed_lock(
+    key: object = None, *, on_busy: Literal["raise", "retry"] | None = None, **terms: Unpack[Terms]
+) -> DistributedLock: ...
+@overload
+def distributed_lock(
+    key: object = None, *, on_busy: Literal["skip"], **terms: Unpack[Terms]
+) -> Skipping: ...
+@overload
+def distributed_lock(
+    key: object = None, *, on_busy: Callable[..., Async[T] | T], **terms: Unpack[Terms]
+) -> Answering[T, T]: ...
 def distributed_lock(
     key: object = None,
     *,
@@ -126,9 +138,9 @@ def distributed_lock(
     shared: bool = False,
     atomic: bool | str = False,
     on_busy: OnBusy = None,
-    on_lost: Literal["raise", "log"] = "raise",
+    on_lost: OnLost = "raise",
     methods: Iterable[str] | None = None,
-) -> DistributedLock:
+) -> Any:
     """Describe a lock, for use as a decorator, in `with` or `async with`, or by `acquire()`.
 
     key: a name; in a decorator, a template over the function's arguments or a function of them.
@@ -142,7 +154,7 @@ def distributed_lock(
     shared: hold as a reader, together with other readers only.
     atomic: True or a database alias, to run in a transaction that a stale holder cannot commit.
     on_busy: for a decorator: "raise", "skip", "retry" or `f(error, *args, **kwargs)`.
-    on_lost: "log" for a lock that only saves duplicate work.
+    on_lost: "log" for a lock that only saves duplicate work, or `f(lease)` to be told at once.
     methods: for a view: the HTTP methods to lock.
     """
     arguments = using, wait, ttl, max_hold, min_hold, limit, shared, atomic, on_busy, on_lost
@@ -151,8 +163,8 @@ def distributed_lock(
     except TypeError:  # An argument is bad, or cannot be a key of the cache.
         options = check_options.__wrapped__(*arguments, methods)
     if type(key) is not str or not key:
-        if is_task_object(key) or _is_bare_decorator(key, sys._getframe(1)):
-            return decorate(key, None, options)  # type: ignore[no-any-return]
+        if task_decorator(key) or _is_bare_decorator(key, sys._getframe(1)):
+            return decorate(key, None, options)
         if key is not None and (not callable(key) or isinstance(key, Model)):
             key = tuple(key) if lists_keys(key) else key  # type: ignore[arg-type]
             literal_names(key)
@@ -177,14 +189,7 @@ def _resume(ticket: str, frame: FrameType) -> Flow[Lease]:
 def _describe(frame: FrameType) -> str:
     if task := running_task():
         return describe("task", task.name, task.request.id)
-    return _describe_function(
-        os.getpid(), frame.f_globals.get("__name__"), frame.f_code.co_qualname
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _describe_function(_pid: int, module: str, name: str) -> str:
-    return describe("function", f"{module}.{name}")
+    return describe("function", f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
 
 
 def _is_bare_decorator(key: object, caller: FrameType) -> bool:

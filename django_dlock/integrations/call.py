@@ -12,7 +12,7 @@ from django_dlock.core.keys import Arguments, BadName, FromCall, Keywords
 from django_dlock.core.lease import Lease
 from django_dlock.core.options import Options
 from django_dlock.errors import LockBusy, LockError, LockUnavailable
-from django_dlock.integrations import tasks, views
+from django_dlock.integrations import ninja, refusals, tasks, views
 from django_dlock.runtime.flows import Flow, run
 
 #: What may keep the body from running, and has an answer that depends on the caller.
@@ -35,6 +35,8 @@ class Locked:
     wrapper: Any = None
     #: Whether no other lock stands between this one and the body.
     innermost: bool = True
+    #: Whether django-ninja has made an operation of it.
+    is_operation: bool = False
 
 
 class Call:
@@ -51,17 +53,19 @@ class Call:
         self.kwargs = kwargs
         everything = args if bound is None else (bound, *args)
         self.instance: Any = everything[0] if everything else None
-        self.request = views.find_request(everything, kwargs)
+        # The request of ninja's test client is a mock.
+        is_operation = locked.is_operation and args
+        self.request = args[0] if is_operation else views.find_request(everything, kwargs)
         self.task = tasks.task_with_body(locked.wrapper)
 
-    def names(self) -> tuple[str, ...]:
-        """The names to lock. There are none for a request whose method needs no lock."""
+    def names(self) -> tuple[str, ...] | None:
+        """The names to lock, or None for a request whose method needs no lock."""
         locked, args = self.locked, self.args
         if methods := locked.options.methods:
             if self.request is None:
                 raise TypeError(f"methods is for views, and {locked.source} got no request.")
             if self.request.method not in methods:
-                return ()
+                return None
         if self.bound is not None and not callable(locked.key):
             args = (self.bound, *args)  # A template can read {self}.
         return locked.names(args, self.kwargs)  # type: ignore[no-any-return]
@@ -107,13 +111,16 @@ class Call:
                 raise error
             if self._is_command():
                 raise command_error(error) from error
-        if self._is_view():
-            return views.refuse(error, self.function, self.instance, self.request)
+        if self.locked.is_operation:
+            ninja.ask_for_answer(error)
+        elif self._is_view():
+            return refusals.of_view(error, self.function, self.instance, self.request)
         raise error
 
     def _is_view(self) -> bool:
-        return self.request is not None and views.is_view(
-            self.locked.wrapper, self.instance, self.request
+        locked, request = self.locked, self.request
+        return request is not None and (
+            locked.is_operation or views.is_view(locked.wrapper, self.instance, request)
         )
 
     def _is_command(self) -> bool:

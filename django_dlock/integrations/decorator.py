@@ -7,11 +7,12 @@ from typing import Any
 
 from django.views import View
 
-from django_dlock.core.keys import names_from_call
+from django_dlock.core.keys import names_from_call, signature_of
 from django_dlock.core.options import Options
-from django_dlock.integrations import tasks, views, wrappers
+from django_dlock.integrations import ninja, views, wrappers
 from django_dlock.integrations.call import Locked
 from django_dlock.integrations.layers import bound_method, dotted_path, method_path, view_class_of
+from django_dlock.integrations.placement import refuse_if_registered
 
 #: (self, request, *args, **kwargs), which is all that is known of a view class's arguments.
 _DISPATCH = inspect.signature(View.dispatch)
@@ -25,11 +26,7 @@ MOST_METHODS = 4096
 def decorate(target: Any, key: object, options: Options) -> Any:
     if method := bound_method(target):
         return _lock_bound_method(target, method, key, options)
-    if tasks.is_task_object(target):
-        raise TypeError(
-            "@distributed_lock must stand below @shared_task or @task, directly above the "
-            "function. Above it, the task would run unlocked."
-        )
+    refuse_if_registered(target)
     if isinstance(target, staticmethod | classmethod):
         return type(target)(decorate(target.__func__, key, options))
     if isinstance(target, type):
@@ -41,16 +38,19 @@ def decorate(target: Any, key: object, options: Options) -> Any:
 
 def _lock_function(function: Any, key: object, options: Options) -> Any:
     # as_view() may take on the signature of dispatch(), with a `self` that it does not have.
-    signature = _without_self(_DISPATCH) if view_class_of(function) else inspect.signature(function)
+    signature = _without_self(_DISPATCH) if view_class_of(function) else signature_of(function)
     locked = _describe(function, dotted_path(function), signature, key, options)
     locked.innermost = not getattr(function, "dlock_locked", False)
-    wrapper = locked.wrapper = _choose_wrap(function, locked)(locked, function, None)
+    wrap = _choose_wrap(function, locked)
+    wrapper = locked.wrapper = wrap(locked, function, None)
     functools.update_wrapper(wrapper, function)
     wrapper.dlock_locked = True
     # Celery checks the arguments of delay() without following __wrapped__. method_decorator
     # would copy the signature of the dummy that it tries us on to the real method.
     if inspect.isfunction(function) and function.__module__ != "django.utils.decorators":
         wrapper.__signature__ = signature
+        if wrap not in (wrappers.wrap_generator, wrappers.wrap_async_generator):
+            ninja.prepare(wrapper, lambda: setattr(locked, "is_operation", True))
     return wrapper
 
 
@@ -106,7 +106,7 @@ def _lock_view_class(cls: Any, key: object, options: Options) -> Any:
 
 def _describe_method(function: Any, source: str, key: object, options: Options) -> Locked:
     """For a method whose `self` is bound already. A key function does not get it."""
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     signature = _without_self(signature) if callable(key) else signature
     locked = _describe(function, source, signature, key, options)
     locked.wrapper = function

@@ -20,15 +20,18 @@ from django_dlock.integrations.pending import PendingCall
 
 #: Where Django's request keeps a user. DRF puts its own there too.
 USER_ATTRIBUTES = ("user", "_cached_user", "_acached_user")
+#: Where django-ninja keeps its user. DRF keeps a token there.
+AUTH = "auth"
 
 
 class Serving:
     """Stands around the work that a lease does for a request, if there is one."""
 
-    __slots__ = ("_lease", "_request")
+    __slots__ = ("_is_drf", "_lease", "_request")
 
     def __init__(self, lease: Lease, request: Any) -> None:
         self._lease = lease
+        self._is_drf = views.is_drf_request(request)
         self._request: Any = views.djangos_own(request) if lease.guards_sql else None
 
     def read_again(self) -> None:
@@ -55,7 +58,7 @@ class Serving:
         if self._request is None:
             return []
         users, attributes = {}, vars(self._request)
-        for name in USER_ATTRIBUTES:
+        for name in USER_ATTRIBUTES if self._is_drf else (*USER_ATTRIBUTES, AUTH):
             user: Any = attributes.get(name)
             while issubclass(type(user), LazyObject):  # isinstance() would load it.
                 user = user._wrapped

@@ -14,6 +14,7 @@ Begin = Callable[..., Awaitable[tuple[Lease | None, AsyncGenerator[Any, Any]]]]
 def prolong(lease: Lease) -> Lease:
     """A lease for the work that a function's result has left. Losing the result ends it."""
     rest = Lease(lease.raises_if_lost)
+    rest.on_lost = lease.on_lost
     rest.share(lease.grants)
     if lease.guard:  # Once the database has accepted the commit, the response has to say so.
         rest.raises_if_lost = False

@@ -19,16 +19,6 @@ TWIN_HEADER = "dlock_twin"
 FIRST_DELAY, GROWTH, LONGEST_DELAY = 0.2, 1.12, 30.0
 PUBLISH_PAUSE = 1.0
 
-_TASK_CLASSES = {("celery", "Proxy"), ("celery", "Task"), ("django", "Task")}
-
-
-def is_task_object(target: object) -> bool:
-    """By its class's name, because touching a shared task's proxy finalises the Celery app."""
-    return any(
-        (cls.__module__.partition(".")[0], cls.__name__) in _TASK_CLASSES
-        for cls in type(target).__mro__
-    )
-
 
 def running_task() -> Any:
     """The task whose message this code runs for, if any. One that it calls directly has no id."""

@@ -1,19 +1,14 @@
-"""Telling a view from a helper, and what a view answers when it cannot have its lock."""
+"""Telling a view from a helper, and Django's requests and views from DRF's."""
 
 import functools
-from http import HTTPStatus
 from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver, get_urlconf
-from django.utils.cache import add_never_cache_headers
-from django.utils.translation import gettext as _
 from django.views import View
 
-from django_dlock.errors import LockBusy, LockUnavailable
 from django_dlock.integrations.layers import layers, reaches
-from django_dlock.signals import logger
 
 #: Besides the handlers, the methods of generic views whose result goes back as the response.
 RESPONDERS = frozenset({"dispatch", "form_valid"})
@@ -78,7 +73,7 @@ def is_view(function: Any, instance: object, request: Any) -> bool:
 
 def _leads_to(callback: Any, function: Any) -> bool:
     return any(
-        layer is function or _is_api_view_of(_drf_class(layer), function)
+        layer is function or _is_api_view_of(drf_class_of(layer), function)
         for layer in layers(callback)
     )
 
@@ -104,7 +99,7 @@ def is_drf_class(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, View) and hasattr(cls, "finalize_response")
 
 
-def _drf_class(function: Any) -> Any:
+def drf_class_of(function: Any) -> Any:
     cls = getattr(function, "cls", None)
     return cls if is_drf_class(cls) else None
 
@@ -112,47 +107,3 @@ def _drf_class(function: Any) -> Any:
 def answers_an_exception(response: object) -> bool:
     """Whether DRF has turned an exception into this response, out of a transaction's sight."""
     return isinstance(response, HttpResponse) and getattr(response, "exception", None) is True
-
-
-def refuse(error: Exception, function: Any, instance: Any, request: Any) -> Any:
-    """The response. It names neither the lock nor its holder."""
-    if isinstance(error, LockBusy):
-        status, code, retry_after = HTTPStatus.CONFLICT, "lock_busy", 1
-        message = _("This is being worked on. Please try again in a moment.")
-    elif isinstance(error, LockUnavailable):
-        logger.error("A view could not have the lock %r: %r", error.name, str(error))
-        status, code, retry_after = HTTPStatus.SERVICE_UNAVAILABLE, "lock_unavailable", 5
-        message = _("The service is unavailable. Please try again in a moment.")
-    else:
-        status, code, retry_after = HTTPStatus.BAD_REQUEST, "invalid", 0
-        message = _("A value in the request is missing, empty or too long.")
-
-    if view_class := _drf_class(function):
-        instance = view_class(**function.initkwargs)
-        instance.action_map = getattr(function, "actions", {})
-    if is_drf_request(request) or is_drf_class(type(instance)):
-        return _refuse_as_drf(instance, request, status, code, message, retry_after)
-    response = HttpResponse(message, status=status, content_type="text/plain; charset=utf-8")
-    if retry_after:
-        response["Retry-After"] = str(retry_after)
-    add_never_cache_headers(response)
-    return response
-
-
-def _refuse_as_drf(
-    view: Any, request: Any, status: int, code: str, message: str, retry_after: int
-) -> Any:
-    """Let the project's exception handler and renderers make the response."""
-    from rest_framework.exceptions import APIException
-
-    exception: Any = APIException(message, code)
-    exception.status_code, exception.wait = int(status), retry_after
-    if is_drf_request(request):
-        raise exception
-    # The lock stands outside DRF's dispatch(), so do the little of it that an error needs.
-    match = request.resolver_match
-    view.args, view.kwargs = (match.args, match.kwargs) if match else ((), {})
-    view.format_kwarg = view.get_format_suffix(**view.kwargs)
-    view.request = request = view.initialize_request(request)
-    view.headers = view.default_response_headers
-    return view.finalize_response(request, view.handle_exception(exception))

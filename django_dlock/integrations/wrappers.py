@@ -44,7 +44,7 @@ def wrap_function(locked: Locked, function: Any, bound: Any) -> Any:
             return _run_async(call)  # Its dispatch() is sync, and returns a coroutine.
         try:
             names = call.names()
-            lease = run(call.acquire(names)) if names else None
+            lease = None if names is None else run(call.acquire(names))
         except REFUSALS as error:
             return call.refuse(error)
         if lease is None:
@@ -108,7 +108,7 @@ async def _acquire_async(call: Call) -> Lease | None:
         names = call.names()
     except SynchronousOnlyOperation:  # The key reads the database, as request.user does.
         names = await sync_to_async(call.names)()
-    return await arun(call.acquire(names)) if names else None
+    return None if names is None else await arun(call.acquire(names))
 
 
 async def _settled(result: Any) -> Any:
@@ -120,7 +120,7 @@ def wrap_generator(locked: Locked, function: Any, bound: Any) -> Any:
         call, generator = Call(locked, function, bound, args, kwargs), function(*args, **kwargs)
         try:
             names = call.names()
-            lease = run(call.acquire(names)) if names else None
+            lease = None if names is None else run(call.acquire(names))
         except REFUSALS as error:
             return (yield from call.refuse(error) or ())
         return (yield from routines.iterate(lease, generator) if lease else generator)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.core.management import BaseCommand, CommandError, call_command
+from django.dispatch import Signal, receiver
 from django.utils.functional import SimpleLazyObject
 
 from django_dlock import LockBusy, LockLost, current_lease, distributed_lock, held_locks
@@ -319,3 +320,9 @@ def test_a_function_that_times_out_is_held_until_its_thread_ends():
     with pytest.raises(TimeoutError):
         asyncio.run(impatient(7))
     assert (seen, held()) == ([["item:7"]], [])
+
+
+def test_above_a_signals_receiver_it_is_refused():
+    signal = Signal()
+    with pytest.raises(TypeError, match="must stand below @receiver"):
+        distributed_lock("a")(receiver(signal)(lambda **_: None))
