@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+#: The first line of a sample that is a whole file. tests/stack runs those, as part of a project.
+FILE_NAME = re.compile(r"# ([\w/]+\.py)\n")
 
 
 def blocks_in(page, heading=None):
@@ -21,9 +23,14 @@ def samples(page, heading=None):
     return blocks
 
 
+def sample_files(page):
+    return {name[1]: block for block in samples(page) if (name := FILE_NAME.match(block))}
+
+
 def run_samples(page, heading=None, **names):
     """Run them in order in one namespace, and return it."""
     namespace = {"__name__": re.sub(r"\W", "_", page), **names}
     for block in samples(page, heading):
-        exec(compile(block, page, "exec"), namespace)
+        if not FILE_NAME.match(block):
+            exec(compile(block, page, "exec"), namespace)
     return namespace

@@ -1,0 +1,1 @@
+"""Beside other people's packages. `tox -e stack` installs them and runs these tests."""
