@@ -7,6 +7,7 @@ from typing import NamedTuple
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import connections
+from django.utils.asyncio import async_unsafe
 
 from django_dlock.backends.base import Alias
 from django_dlock.core.keys import RESERVED, text
@@ -18,11 +19,21 @@ _OPENING = re.compile(f"{RESERVED}([0-9]{{1,3}}):")
 
 def current_scope(alias: Alias) -> str:
     """What the alias's SCOPE says here and now. It is "" outside any tenant."""
-    tenant = alias.scope() if alias.scope else None
+    if alias.scope is None:
+        return ""
+    tenant = alias.scope()
     scope = "" if tenant is None else text(tenant)
     if len(scope) > LONGEST_SCOPE:
         raise alias.refuse(f"SCOPE may give {LONGEST_SCOPE} characters, and gave {len(scope)}.")
-    return scope
+    return scope or _no_tenant()
+
+
+@async_unsafe(
+    "SCOPE names no tenant on the event loop, but the thread in which the ORM runs may have one. "
+    'Use "async with", lock an async function, or make this call through sync_to_async.'
+)
+def _no_tenant() -> str:
+    return ""
 
 
 class AskScope(NamedTuple):

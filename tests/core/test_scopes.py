@@ -3,8 +3,8 @@ import json
 import threading
 
 import pytest
-from asgiref.sync import async_to_sync
-from django.core.exceptions import ImproperlyConfigured
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core.exceptions import ImproperlyConfigured, SynchronousOnlyOperation
 
 from django_dlock import LockBusy, distributed_lock, held_locks
 from django_dlock.core.scopes import stored_name
@@ -42,6 +42,18 @@ def test_async_code_gets_the_tenant_of_the_orms_thread(settings, take):
     take("job")
     with pytest.raises(LockBusy):
         async_to_sync(distributed_lock("job", wait=0).aacquire)()
+
+
+@pytest.mark.parametrize("call", [distributed_lock("job")(lambda: None), held_locks])
+def test_a_sync_call_on_an_event_loop_does_not_pass_for_no_tenant(call):
+    async def main():
+        with tenant("a"):
+            call()
+        with pytest.raises(SynchronousOnlyOperation, match="SCOPE names no tenant"):
+            call()
+        await sync_to_async(call)()
+
+    asyncio.run(main())
 
 
 def test_async_code_gets_the_tenant_of_its_context(take):
