@@ -44,6 +44,15 @@ class Ordinary(test.TestCase):
 
 def test_unmarked():
     use_locks()
+
+@pytest.fixture
+def busy():
+    with held_by_other("busy"):
+        yield
+
+def test_a_fixture_that_comes_before_the_database(busy, db):
+    with pytest.raises(LockBusy):
+        distributed_lock("busy", wait=0).acquire()
 """
 
 
@@ -54,6 +63,7 @@ def test_unmarked():
         "django test test_shop.Plain",
         "django test test_shop",
         "pytest test_shop.py::test_unmarked",
+        "pytest test_shop.py -k fixture",
         "pytest test_shop.py",
     ],
 )

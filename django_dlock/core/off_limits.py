@@ -13,8 +13,14 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 #: The modules whose guards stand in for `ensure_connection` while a test runs.
 GUARDS = ("django.test.testcases", "pytest_django.plugin")
 
+#: The aliases that a test runner has pointed at a database of its own. Fixtures run outside the
+#: guards, and have to find the same locks as their tests.
+test_databases: set[str] = set()
+
 
 def is_off_limits(database: str) -> bool:
+    if database in test_databases:
+        return False
     guard = BaseDatabaseWrapper.ensure_connection
     if guard.__module__ in GUARDS:
         return _refuses(guard, database)
