@@ -160,7 +160,13 @@ def _compile_key(task: UniqueTask) -> Callable[[Arguments, Keywords], str]:
     # With bind=True a key sees the task first, as the key of its lock does.
     first = (task,) if inspect.ismethod(task.run) else ()
     names = names_from_call(key, signature_of(getattr(task.run, "__func__", task.run)))
-    return lambda args, kwargs: ", ".join(names(first + args, kwargs))
+
+    def listed(args: Arguments, kwargs: Keywords) -> str:
+        if joined := ", ".join(names(first + args, kwargs)):
+            return joined
+        raise ValueError("unique_key gave no names, so unrelated calls would be duplicates.")
+
+    return listed
 
 
 def _marker_of(task: object, request: Any) -> Marker | None:

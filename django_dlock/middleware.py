@@ -8,10 +8,10 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponse
 from django.template.response import SimpleTemplateResponse
 
-from django_dlock.errors import LockBusy, LockUnavailable
+from django_dlock.errors import LockError
 from django_dlock.integrations import ninja
 from django_dlock.integrations.admin_refusals import admin_refusal
-from django_dlock.integrations.refusals import refusal
+from django_dlock.integrations.refusals import is_refusal, refusal
 
 __all__ = ["LockMiddleware"]
 
@@ -32,7 +32,7 @@ class LockMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """The error has left the request's transaction by now, and so has rolled it back."""
-        if not isinstance(error, LockBusy | LockUnavailable):
+        if not (isinstance(error, LockError) and is_refusal(error)):
             return None
         response = admin_refusal(request, error) or refusal(request, error)
         # Django would not render it if the error came from rendering the view's own.

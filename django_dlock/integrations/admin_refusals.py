@@ -8,12 +8,12 @@ from django.contrib import messages
 from django.core.exceptions import ValidationError
 from django.http import HttpResponse, HttpResponseRedirect
 from django.urls import reverse
+from django.utils.cache import add_never_cache_headers
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from django_dlock.errors import LockBusy, LockUnavailable
-from django_dlock.integrations.refusals import answer_to
-
-FORM_VIEWS = ("add_view", "change_view")
+from django_dlock.integrations.refusals import answer_to, frame_of
+from django_dlock.integrations.requests import discard_changes
 
 
 def admin_refusal(request: Any, error: Exception) -> HttpResponse | None:
@@ -23,10 +23,11 @@ def admin_refusal(request: Any, error: Exception) -> HttpResponse | None:
     if match.app_names[-1:] != ["admin"] or is_script or not (back := _way_back(request)):
         return None
     message = str(answer_to(error).message)
-    is_form = hasattr(match.func, "model_admin") and match.func.__name__ in FORM_VIEWS
-    if is_form and request.method == "POST":
-        with suppress(LockBusy, LockUnavailable):  # The lock stands around the whole view.
-            return _form_again(request, message)
+    discard_changes(request)
+    form_view = frame_of(error, "ModelAdmin._changeform_view")
+    if form_view and request.method == "POST":
+        with suppress(LockBusy, LockUnavailable):  # Even showing the form needs the lock.
+            return _form_again(form_view.f_locals, message)
     messages.error(request, message)
     return HttpResponseRedirect(back)
 
@@ -39,18 +40,23 @@ def _way_back(request: Any) -> str | None:
     return None if request.method == "GET" and request.build_absolute_uri(back) == here else back
 
 
-def _form_again(request: Any, message: str) -> HttpResponse:
-    """Show the form as if it were invalid, so that nothing that was typed is lost."""
-    match = request.resolver_match
-    model_admin = copy.copy(match.func.model_admin)
+def _form_again(call: dict[str, Any], message: str) -> HttpResponse:
+    """Show the form as if it were invalid, so that nothing that was typed is lost.
+
+    Only Django's own view runs again. What a project has put around it may write.
+    """
+    from django.contrib.admin import ModelAdmin
 
     def refuse(_form: object) -> None:
         raise ValidationError(message)
 
     def get_form(*args: Any, **kwargs: Any) -> type:
-        form = match.func.model_admin.get_form(*args, **kwargs)
+        form = call["self"].get_form(*args, **kwargs)
         return type(form)(form.__name__, (form,), {"clean": refuse})  # type: ignore[no-any-return]
 
+    model_admin = copy.copy(call["self"])
     model_admin.get_form = get_form
-    view = model_admin.admin_site.admin_view(getattr(model_admin, match.func.__name__))
-    return view(request, *match.args, **match.kwargs)  # type: ignore[no-any-return]
+    arguments = (call[name] for name in ("request", "object_id", "form_url", "extra_context"))
+    response: HttpResponse = vars(ModelAdmin)["_changeform_view"](model_admin, *arguments)
+    add_never_cache_headers(response)
+    return response

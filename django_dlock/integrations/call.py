@@ -53,9 +53,9 @@ class Call:
         self.kwargs = kwargs
         everything = args if bound is None else (bound, *args)
         self.instance: Any = everything[0] if everything else None
-        # The request of ninja's test client is a mock.
-        is_operation = locked.is_operation and args
-        self.request = args[0] if is_operation else views.find_request(everything, kwargs)
+        self.request = views.find_request(everything, kwargs)
+        if self.request is None and locked.is_operation and hasattr(self.instance, "META"):
+            self.request = self.instance  # The request of ninja's test client is a mock.
         self.task = tasks.task_with_body(locked.wrapper)
 
     def names(self) -> tuple[str, ...] | None:
@@ -119,8 +119,8 @@ class Call:
 
     def _is_view(self) -> bool:
         locked, request = self.locked, self.request
-        return request is not None and (
-            locked.is_operation or views.is_view(locked.wrapper, self.instance, request)
+        return locked.is_operation or (
+            request is not None and views.is_view(locked.wrapper, self.instance, request)
         )
 
     def _is_command(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from django_dlock.errors import LockBusy, LockError, LockUnavailable
+from django_dlock.errors import LockError
 from django_dlock.integrations import refusals
 
 #: Set on a request that has passed LockMiddleware, and on an error that a locked operation raises.
@@ -53,11 +53,11 @@ def answer_refusals() -> None:
     @functools.wraps(original)
     def on_exception(api: Any, request: Any, error: Any) -> Any:
         setattr(request, refusals.NINJA_API, api)
-        is_refusal = hasattr(error, WANTS_ANSWER) or (
-            isinstance(error, LockBusy | LockUnavailable) and WANTS_ANSWER in vars(request)
+        is_wanted = hasattr(error, WANTS_ANSWER) or (
+            isinstance(error, LockError) and WANTS_ANSWER in vars(request)
         )
         handled = [cls for cls in api._exception_handlers if issubclass(cls, LockError)]
-        if is_refusal and not isinstance(error, tuple(handled)):
+        if is_wanted and refusals.is_refusal(error) and not isinstance(error, tuple(handled)):
             return refusals.refusal(request, error)
         return original(api, request, error)
 

@@ -37,6 +37,8 @@ def refuse_if_registered(target: Any) -> None:
 def _function_decorator(function: Any) -> str | None:
     if hasattr(function, "_ninja_operation"):
         return "django-ninja's @api.post and its like"
+    if hasattr(function, "call_local"):
+        return "huey's @on_commit_task"
     if any(map(_belongs_to_a_signal, weakref.getweakrefs(function))):
         return "@receiver"
     return None

@@ -2,6 +2,8 @@
 
 from http import HTTPStatus
 from pathlib import Path
+from traceback import walk_tb
+from types import FrameType
 from typing import Any, NamedTuple
 
 from django.db import connections
@@ -18,6 +20,7 @@ from django_dlock.core.ownership import running_loop
 from django_dlock.errors import LockBusy, LockUnavailable
 from django_dlock.integrations import views
 from django_dlock.integrations.layers import layers
+from django_dlock.integrations.requests import discard_changes
 from django_dlock.signals import logger
 
 #: Set on a request whose exception a NinjaAPI is handling.
@@ -57,12 +60,27 @@ ANSWERS = {
 }
 
 
+def is_refusal(error: Exception) -> bool:
+    """An on_commit callback's error is none: the work is done, and must not be tried again."""
+    follows_commit = frame_of(error, "BaseDatabaseWrapper.run_and_clear_commit_hooks")
+    return isinstance(error, LockBusy | LockUnavailable | BadName) and not follows_commit
+
+
+def frame_of(error: Exception, function: str) -> FrameType | None:
+    """The call of that function which the error has come through, if any."""
+    frames = (frame for frame, _line in walk_tb(error.__traceback__))
+    return next((frame for frame in frames if frame.f_code.co_qualname == function), None)
+
+
 def refusal(request: HttpRequest, error: Exception) -> HttpResponse:
     """The answer to LockBusy or LockUnavailable. Any other error is raised again.
 
     The request's transaction, if it is still open, rolls back.
     """
+    if not is_refusal(error):
+        raise error
     answer, request = answer_to(error), views.djangos_own(request)
+    discard_changes(request)
     intact = [each for each in _in_atomic_request() if not each.needs_rollback]
     if api := vars(request).get(NINJA_API):
         response = _as_ninja(answer, api, request)

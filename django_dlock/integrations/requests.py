@@ -83,6 +83,15 @@ class _Saving(PendingCall):
             return call()
 
 
+def discard_changes(request: Any) -> None:
+    """For work that was given up. Django saves a session after a 409, and not after a 500."""
+    if (session := _loaded_session(request)) is not None:
+        del session._session_cache
+        session.modified = False
+    if (messages := vars(request).get("_messages")) is not None:
+        messages._queued_messages = []
+
+
 def _will_save_session(request: Any) -> bool:
     if not (hasattr(request, "session") and request.resolver_match):
         return False  # No middleware has seen this request.

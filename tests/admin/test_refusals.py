@@ -28,6 +28,12 @@ class EventAdmin(admin.ModelAdmin):
         with lock:
             pass
 
+    def change_view(self, request, *args, **kwargs):
+        request.visits = getattr(request, "visits", 0) + 1
+        if "_refund" in request.POST:
+            lock(print)()
+        return super().change_view(request, *args, **kwargs, extra_context={"title": "Our title"})
+
     @lock
     def history_view(self, request, object_id):
         return super().history_view(request, object_id)
@@ -69,6 +75,13 @@ def test_a_busy_save_keeps_what_was_typed(event, client, url):
     page = client.post(EVENTS + url.format(event.pk), {"label": "typed with care"})
     assert (page.status_code, MESSAGE in page.text, labels()) == (200, True, ["old"])
     assert 'value="typed with care"' in page.text
+
+
+@pytest.mark.parametrize("button", ["_save", "_refund"])
+def test_the_projects_own_view_runs_once(event, client, button):
+    answer = client.post(f"{EVENTS}{event.pk}/change/", {"label": "new", button: ""})
+    assert answer.wsgi_request.visits == 1
+    assert "Our title" in answer.text if button == "_save" else answer.status_code == 302
 
 
 def test_a_busy_page_does_not_lead_back_to_itself(event, client):

@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 from lab import WebServer
 from lab.processes import kill_tree
+from tests.settings import TEMPLATES
 from tests.support.docs import sample_files
 
 SITES = Path(__file__).parent / "sites"
@@ -20,7 +21,7 @@ SITES = Path(__file__).parent / "sites"
 class Project:
     def __init__(self, directory, stack, site, pages, **settings):
         self.directory = shutil.copytree(SITES / site, directory / site)
-        self.settings = settings
+        self.settings = {"TEMPLATES": TEMPLATES, **settings}
         self._stack = stack
         for page in pages:
             for name, source in sample_files(page).items():

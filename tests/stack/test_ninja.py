@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import wraps
 from types import ModuleType
 
 import pytest
@@ -110,6 +111,15 @@ def test_ninjas_own_test_client_gets_the_same_answer(api, memory_store, operatio
         else:
             response = asyncio.run(TestAsyncClient(api).post("/", json={"product": 7}))
     assert (response.status_code, response.json()) == (409, BUSY)
+
+
+def test_an_operation_need_not_take_the_request_first(api, post):
+    """django-ninja-extra gives its controller in that place."""
+    method = distributed_lock("stock:7", wait=0)(lambda request: "sold")
+    api.post("/")(wraps(method)(lambda request: method(object())))
+    assert post(api).json() == "sold"
+    with held_by_other("stock:7"):
+        assert post(api).status_code == 409
 
 
 def test_the_projects_own_handler_wins(api, post):

@@ -1,5 +1,8 @@
 """A lock above a decorator that registers the function is refused. Below it, it is taken."""
 
+from importlib import import_module
+from uuid import uuid4
+
 import dramatiq
 import pytest
 from django.tasks import task
@@ -14,6 +17,7 @@ REGISTRARS = {
     "dramatiq": lambda: dramatiq.actor(broker=StubBroker()),
     "huey": lambda: MemoryHuey().task(),
     "huey periodic": lambda: MemoryHuey().periodic_task(crontab()),
+    "huey on commit": lambda: import_module("huey.contrib.djhuey").on_commit_task(name=uuid4().hex),
     "ninja": lambda: Router().post("/"),
 }
 

@@ -64,6 +64,11 @@ def test_an_argument_with_no_stable_text_is_refused(unique):
         unique().delay(object())
 
 
+def test_a_key_that_gives_no_names_is_refused(unique):
+    with pytest.raises(ValueError, match="unique_key gave no names"):
+        unique(unique_key=lambda account: []).delay(1)
+
+
 def test_wrong_arguments_are_refused_even_if_their_key_is_queued(unique):
     task = unique(unique_key="{account}")
     task.delay(1)

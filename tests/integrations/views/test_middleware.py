@@ -2,6 +2,7 @@
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.contrib import messages
 from django.contrib.auth.models import Group
 from django.db import transaction
 from django.http import HttpResponse
@@ -139,6 +140,38 @@ def test_a_lost_lock_stays_an_error(route, client, handled):
 
     with pytest.raises(LockLost):
         client.get("/7")
+
+
+def test_a_refusal_after_the_commit_invites_no_second_try(route, client, use_database):
+    use_database("postgres", ATOMIC_REQUESTS=True)
+
+    @route
+    def view(request, pk):
+        Event.objects.create()
+        transaction.on_commit(lock(print))
+        return HttpResponse()
+
+    with held_by_other("stock"), pytest.raises(LockBusy):
+        client.post("/7")
+    assert Event.objects.exists()
+
+
+@pytest.mark.parametrize("every_request", [False, True])
+def test_the_session_and_messages_roll_back_too(route, client, user, settings, every_request):
+    settings.SESSION_SAVE_EVERY_REQUEST = every_request
+
+    @route
+    def view(request, pk):
+        request.session["basket"] = pk
+        messages.success(request, f"Order {pk} is placed.")
+        return block(request, pk)
+
+    client.post("/1")
+    with held_by_other("stock"):
+        assert client.post("/2").status_code == 409
+    assert client.session["basket"] == 1
+    said = messages.get_messages(client.post("/3").wsgi_request)
+    assert list(map(str, said)) == ["Order 1 is placed.", "Order 3 is placed."]
 
 
 def test_a_helper_in_a_view_from_a_factory_raises(route, client, settings):
