@@ -87,6 +87,8 @@ class PostgreSQLConnection(Connection):
         #: It begins each statement, so that the server's process can be found even behind a pooler.
         self._tag = f"/* dlock {new_token()[:12]} */ "
         self._overdue_at = math.inf
+        with suppress(OSError):  # On Windows a socket is no file.
+            self._socket_file = os.fstat(self.raw.fileno())
         # The listener reads the socket between other threads' statements.
         self._mutex = Mutex()
         _open().add(self)
@@ -168,6 +170,15 @@ class PostgreSQLConnection(Connection):
         self.run(f"LISTEN dlock_{waiters().inbox}")
         return self._receive()
 
+    def interrupt(self) -> None:
+        """From another thread. libpq may be closing the socket, and its number is soon reused."""
+        duplicate = os.dup(self.raw.fileno())
+        if os.path.samestat(os.fstat(duplicate), self._socket_file):
+            with socket.socket(fileno=duplicate) as ours:
+                ours.shutdown(socket.SHUT_RDWR)
+        else:
+            os.close(duplicate)
+
     def _receive(self) -> Subscription:
         with selectors.DefaultSelector() as selector:
             selector.register(self.raw.fileno(), selectors.EVENT_READ)
@@ -198,11 +209,8 @@ def interrupt_overdue() -> None:
     """libpq has no read timeout, so another thread has to end the wait for a silent server."""
     for connection in list(_open()):
         if now() > connection._overdue_at:
-            with (
-                suppress(Exception),
-                socket.socket(fileno=os.dup(connection.raw.fileno())) as duplicate,
-            ):
-                duplicate.shutdown(socket.SHUT_RDWR)
+            with suppress(Exception):
+                connection.interrupt()
 
 
 def sqlstate(error: BaseException | None) -> str | None:

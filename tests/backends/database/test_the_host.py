@@ -41,6 +41,7 @@ def own_server(stack, sqlite):
 
     def own_server(server):
         stack.enter_context(server)
+        stack.callback(lambda: print(server.output()[-4000:]))  # Shown if the test fails.
         set_database("default", migrated(server.database("site")))
         stack.callback(lambda: get_backend("default").close())
         return server
@@ -128,6 +129,19 @@ def test_commits_that_wait_for_an_absent_standby_do_not_pile_up(own_server):
     expect_standby("")
     for name in "abcd":
         until_free(name)
+
+
+def test_giving_up_on_a_statement_cuts_no_other_connection(use_database, stack, monkeypatch):
+    ours = PostgreSQLConnection(use_database("postgres").settings_dict)
+    stack.callback(ours.close)
+    connection.ensure_connection()
+    with monkeypatch.context() as patch:  # As if ours had closed, and the project's had its number.
+        patch.setattr(ours.raw, "fileno", connection.connection.fileno)
+        ours.interrupt()
+    assert connection.is_usable()
+    ours.interrupt()
+    with pytest.raises(ours.raw.OperationalError):
+        ours.run("SELECT 1")
 
 
 def test_2000_readers_are_all_served_and_no_other_name_waits_for_them(use_database, monkeypatch):
