@@ -3,6 +3,7 @@
 import pytest
 
 from django_dlock import LockBusy, distributed_lock, force_release, held_locks, resume_lease
+from tests.support.looking import until_settled
 from tests.support.tenants import add_scope, tenant
 
 
@@ -12,6 +13,7 @@ def _scoped(store, settings):
 
 
 def listed(**filters):
+    until_settled()
     return [(info.scope, info.name) for info in held_locks(**filters)]
 
 
@@ -21,6 +23,7 @@ def test_each_tenant_has_its_own_names_and_sees_only_those(take):
     for scope, name in held:
         with tenant(scope):
             assert take(name).name == name
+            until_settled()
             with pytest.raises(LockBusy) as busy:
                 take(name)
             assert busy.value.name == name
@@ -38,5 +41,5 @@ def test_a_ticket_stays_with_its_tenant(take):
     with tenant("b"), resume_lease(ticket) as lease, distributed_lock("export", wait=0) as own:
         assert (lease.name, own.name) == ("export", "export")
         with tenant(""):
-            assert listed() == [("a", "export"), ("b", "export")]
-    assert listed() == []
+            assert listed(using="default") == [("a", "export"), ("b", "export")]
+    assert listed(using="default") == []
