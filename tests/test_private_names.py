@@ -26,7 +26,7 @@ from django_dlock.db import patches
 from django_dlock.integrations.layers import bound_method
 from django_dlock.integrations.requests import USER_ATTRIBUTES
 
-PASS_THROUGH = ("create_test_db", "destroy_test_db", "clone_test_db")
+PASS_THROUGH = ("destroy_test_db", "clone_test_db")
 WRAPPED = vars(patches.originals)
 OF_CONNECTIONS = {
     name for name, (cls, _) in patches.replacements.items() if cls is BaseDatabaseWrapper

@@ -9,17 +9,25 @@ from types import SimpleNamespace
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.signals import post_migrate
+from django.dispatch import receiver
 
 #: The modules whose guards stand in for `ensure_connection` while a test runs.
 GUARDS = ("django.test.testcases", "pytest_django.plugin")
 
 #: The aliases that a test runner has pointed at a database of its own. Fixtures run outside the
 #: guards, and have to find the same locks as their tests.
-test_databases: set[str] = set()
+_test_databases: set[str] = set()
+
+
+@receiver(post_migrate)
+def _note_test_database(using: str, **_: Any) -> None:
+    if _is_test_environment():  # A runner migrates each of its databases, even one that it kept.
+        _test_databases.add(using)
 
 
 def is_off_limits(database: str) -> bool:
-    if database in test_databases:
+    if database in _test_databases:
         return False
     guard = BaseDatabaseWrapper.ensure_connection
     if guard.__module__ in GUARDS:

@@ -26,7 +26,6 @@ from django_dlock.backends.database.sqlite import remove_lock_file
 from django_dlock.core import transactions
 from django_dlock.core.grant import Grant, drop_remainders
 from django_dlock.core.lease import entered, guarding_grants, unguarded
-from django_dlock.core.off_limits import test_databases
 from django_dlock.core.transactions import begun
 from django_dlock.db import guard
 from django_dlock.db.snapshots import note_session, track_user_model
@@ -267,15 +266,7 @@ async def __call__(self: Any, scope: Any, receive: Any, send: Any) -> None:  # n
 
 
 @_replaces(BaseDatabaseCreation)
-def create_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
-    name = originals.create_test_db(self, *args, **kwargs)
-    test_databases.add(self.connection.alias)
-    return name
-
-
-@_replaces(BaseDatabaseCreation)
 def destroy_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
-    test_databases.discard(self.connection.alias)
     _close_lock_store(self.connection)
     return originals.destroy_test_db(self, *args, **kwargs)
 
