@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from django.db import connections
 
-T = TypeVar("T")
 #: Makes a lock, as a user would write it in a `with` statement.
 MakeLock = Callable[[], AbstractContextManager[Any]]
 #: Takes and releases a lock so many times.
@@ -105,7 +104,7 @@ def _race(make: MakeLock, processes: int, held: float, pause: float, seconds: fl
     return Race(sum(counts) / seconds, max(waits), fairness)
 
 
-def in_processes(function: Callable[[int], T], count: int = 1) -> list[T]:
+def in_processes[T](function: Callable[[int], T], count: int = 1) -> list[T]:
     connections.close_all()
     results = _fork.Queue()
 

@@ -1,23 +1,15 @@
 """For type checkers: what a decorated function returns once `on_busy` can answer in its place."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, overload
+from typing import Any, Literal, Protocol, TypedDict, overload
 
 from django.http.response import HttpResponse, HttpResponseBase
 
 from django_dlock.core.lease import Lease
 from django_dlock.core.options import Duration
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Class = TypeVar("Class", bound=type)
-Response = TypeVar("Response", bound=HttpResponseBase)
-Items = TypeVar("Items", bound=Iterator[Any] | AsyncIterator[Any])
-Answer_co = TypeVar("Answer_co", covariant=True)
-ViewAnswer_co = TypeVar("ViewAnswer_co", covariant=True)
-
-Async = Coroutine[Any, Any, T]
-OnLost = Literal["raise", "log"] | Callable[[Lease], object]
+type Async[T] = Coroutine[Any, Any, T]
+type OnLost = Literal["raise", "log"] | Callable[[Lease], object]
 
 
 class Terms(TypedDict, total=False):
@@ -35,25 +27,29 @@ class Terms(TypedDict, total=False):
     methods: Iterable[str] | None
 
 
-class Answering(Protocol[Answer_co, ViewAnswer_co]):
+class Answering[Answer, ViewAnswer](Protocol):
     """A function that returns a response is taken for a view."""
 
     @overload
-    def __call__(self, target: Class, /) -> Class: ...
+    def __call__[Class: type](self, target: Class, /) -> Class: ...
     @overload
-    def __call__(
+    def __call__[**P, Response: HttpResponseBase](
         self, target: Callable[P, Async[Response]], /
-    ) -> Callable[P, Async[Response | ViewAnswer_co]]: ...
+    ) -> Callable[P, Async[Response | ViewAnswer]]: ...
     @overload
-    def __call__(self, target: Callable[P, Async[T]], /) -> Callable[P, Async[T | Answer_co]]: ...
+    def __call__[**P, T](
+        self, target: Callable[P, Async[T]], /
+    ) -> Callable[P, Async[T | Answer]]: ...
     @overload
-    def __call__(
+    def __call__[**P, Response: HttpResponseBase](
         self, target: Callable[P, Response], /
-    ) -> Callable[P, Response | ViewAnswer_co]: ...
+    ) -> Callable[P, Response | ViewAnswer]: ...
     @overload
-    def __call__(self, target: Callable[P, Items], /) -> Callable[P, Items]: ...
+    def __call__[**P, Items: Iterator[Any] | AsyncIterator[Any]](
+        self, target: Callable[P, Items], /
+    ) -> Callable[P, Items]: ...
     @overload
-    def __call__(self, target: Callable[P, T], /) -> Callable[P, T | Answer_co]: ...
+    def __call__[**P, T](self, target: Callable[P, T], /) -> Callable[P, T | Answer]: ...
 
 
-Skipping = Answering[None, HttpResponse]
+type Skipping = Answering[None, HttpResponse]

@@ -4,7 +4,7 @@ import dis
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from django.db.models import Model
 from django.views import View
@@ -18,13 +18,11 @@ from django_dlock.core.lease import Lease
 from django_dlock.core.options import DEFAULT, Duration, OnBusy, Options, check_options
 from django_dlock.core.ownership import actor
 from django_dlock.db.atomic import guard_transaction
-from django_dlock.hints import Answering, Async, OnLost, Skipping, T, Terms
+from django_dlock.hints import Answering, Async, OnLost, Skipping, Terms
 from django_dlock.integrations.decorator import decorate
 from django_dlock.integrations.placement import task_decorator
 from django_dlock.integrations.tasks import running_task
 from django_dlock.runtime.flows import Flow, arun, run
-
-Target = TypeVar("Target")
 
 
 class DistributedLock:
@@ -41,7 +39,7 @@ class DistributedLock:
     def __repr__(self) -> str:
         return f"distributed_lock({self._key!r}, using={self._options.using!r})"
 
-    def __call__(self, target: Target) -> Target:
+    def __call__[Target](self, target: Target) -> Target:
         return decorate(target, self._key, self._options)  # type: ignore[no-any-return]
 
     def acquire(self) -> Lease:
@@ -123,7 +121,7 @@ def distributed_lock(
     key: object = None, *, on_busy: Literal["skip"], **terms: Unpack[Terms]
 ) -> Skipping: ...
 @overload
-def distributed_lock(
+def distributed_lock[T](
     key: object = None, *, on_busy: Callable[..., Async[T] | T], **terms: Unpack[Terms]
 ) -> Answering[T, T]: ...
 def distributed_lock(

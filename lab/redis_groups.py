@@ -1,7 +1,5 @@
 """Several Redis servers that fail over: under Sentinel, or as a Cluster."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self

@@ -1,7 +1,5 @@
 """One Redis server. Set DLOCK_REDIS_SERVER to run another binary, such as valkey-server."""
 
-from __future__ import annotations
-
 import os
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlencode
@@ -65,7 +63,7 @@ class Redis(Server):
         try:
             with self.client(socket_timeout=patience, socket_connect_timeout=patience) as client:
                 return client.info(section)
-        except (self._driver.ConnectionError, self._driver.TimeoutError):
+        except self._driver.ConnectionError, self._driver.TimeoutError:
             return {}
 
     def restart_empty(self) -> None:
@@ -131,8 +129,8 @@ class Redis(Server):
         try:
             with self.client() as client:
                 client.ping()
-        except (self._driver.AuthenticationError, self._driver.ResponseError):
+        except self._driver.AuthenticationError, self._driver.ResponseError:
             pass  # It is up; the arguments have restricted what we may ask.
-        except (self._driver.ConnectionError, self._driver.TimeoutError):
+        except self._driver.ConnectionError, self._driver.TimeoutError:
             return False
         return True

@@ -2,12 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
+def wait_until[T](condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
     """Return the first true result of `condition`, or raise a `TimeoutError` naming `what`."""
     deadline = time.monotonic() + timeout
     pause = 0.002

@@ -194,19 +194,6 @@ def test_the_frame_that_awaits_a_thread_has_that_threads_context(in_a_thread):
     asyncio.run(main())
 
 
-def test_wait_for_awaits_in_the_callers_task_or_names_the_one_that_it_makes():
-    async def inner(call):
-        return asyncio.current_task(), call[0].cr_frame.f_locals["fut"]
-
-    async def main():
-        call = []
-        call.append(asyncio.wait_for(inner(call), 20))
-        running, named = await call[0]
-        assert running in (asyncio.current_task(), named)
-
-    asyncio.run(main())
-
-
 def test_a_with_statement_looks_its_exit_up_before_it_enters():
     events = []
 

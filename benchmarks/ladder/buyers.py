@@ -44,7 +44,7 @@ class Errand:
         try:
             with RUNGS[self.rung].lock(lock_name(self.product_id), self.store):
                 return purchase(self.product_id, work) is not None
-        except (LockError, TryLater):
+        except LockError, TryLater:
             return False
 
 

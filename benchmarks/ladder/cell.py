@@ -1,7 +1,5 @@
 """One sale: one lock, one condition, real processes. The result comes from the orders table."""
 
-from __future__ import annotations
-
 import logging
 import multiprocessing
 import os
@@ -18,7 +16,6 @@ from django.utils import timezone
 from example_project.sale.premises import product_on_sale
 from example_project.shop.stock import tally
 from lab import wait_until
-from lab.web import REPOSITORY
 
 from . import buyers
 from .network import Network
@@ -176,10 +173,6 @@ class Sale:
 
 
 def run_cell(rung: Rung, condition: Condition, terms: Terms) -> Outcome:
-    # Python 3.11's fork server does not inherit sys.path before it preloads.
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if str(REPOSITORY) not in inherited:
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), *inherited]))
     with ExitStack() as stack:
         logging.disable(logging.WARNING)  # Wiping a lock is logged, into our progress lines.
         stack.callback(logging.disable, logging.NOTSET)

@@ -1,7 +1,5 @@
 """Where a rung keeps its lock, and the Redis servers that this takes."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -14,8 +14,6 @@ from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.backends.server import Server
 from django_dlock.backends.waiters import waiters
 from django_dlock.errors import LockUnavailable
-
-T = TypeVar("T")
 
 #: A waiter repeats its bid at least this often, well within the time for which it has its place.
 HEARTBEAT = 0.8
@@ -31,7 +29,7 @@ class Alias:
     ttl: float
     wait: float
     #: Returns the backend of another alias.
-    sibling: Callable[[str], "Backend"]
+    sibling: Callable[[str], Backend]
     #: Returns the current tenant.
     scope: Callable[[], object] | None = None
 
@@ -167,7 +165,7 @@ def canonical_host(host: str) -> str:
     return "localhost" if host in ("", "127.0.0.1", "::1") else host.lower()
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     groups: dict[Any, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

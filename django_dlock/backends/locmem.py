@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from time import time_ns
-from typing import Any, TypeVar
+from typing import Any
 
 from django_dlock.backends.base import Alias, Backend
 from django_dlock.backends.rules import Answer, Bid, Record
 from django_dlock.backends.server import Server
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process
-
-T = TypeVar("T")
 
 
 class _Store(Server):
@@ -63,7 +61,7 @@ class LocMemBackend(Backend):
     def wakes_waiters(self) -> bool:
         return True
 
-    def _change(self, name: str, rule: Callable[..., T], *args: object) -> T:
+    def _change[T](self, name: str, rule: Callable[..., T], *args: object) -> T:
         store = self._store
         with store.mutex:
             old = store.records.get(name) or Record(0)

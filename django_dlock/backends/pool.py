@@ -7,7 +7,7 @@ handler could leave wrong: `with` frees the slot, and a connection goes back onl
 import random
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from django_dlock.backends.base import Alias
 from django_dlock.backends.server import Breaker
@@ -23,11 +23,7 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=Connection)
-T = TypeVar("T")
-
-
-class Slot(Generic[C]):
+class Slot[C: Connection]:
     def __init__(self) -> None:
         self.mutex = Mutex()
         #: None while it is lent.
@@ -47,7 +43,7 @@ class Slot(Generic[C]):
             connection.close()
 
 
-class Pool(Generic[C]):
+class Pool[C: Connection]:
     """Lends connections, replaces dropped ones, and turns driver errors into LockUnavailable."""
 
     def __init__(
@@ -68,7 +64,7 @@ class Pool(Generic[C]):
         self._one_per_caller = one_per_caller
         self._slots: list[Slot[C]] = [Slot()]
 
-    def call(self, work: Callable[[C, Any], T], argument: Any, asked: float = 0) -> T:
+    def call[T](self, work: Callable[[C, Any], T], argument: Any, asked: float = 0) -> T:
         """Return `work(connection, argument)`. `asked` is earlier if the caller has queued."""
         asked, slots = asked or now(), self._slots
         slot = self._choose(slots) if slots[0].lent else slots[0]

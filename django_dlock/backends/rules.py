@@ -48,7 +48,7 @@ class Bid:
     #: The backend's own note of when the store last confirmed it.
     proof: Any = field(default=None, init=False, repr=False)
 
-    def successor(self, token: str, ttl: float, holder: str) -> "Bid":
+    def successor(self, token: str, ttl: float, holder: str) -> Bid:
         """A bid to transfer this one's place to."""
         return Bid(self.name, token, ttl, holder, self.shared, self.limit, self.fence)
 
@@ -85,12 +85,12 @@ class Entry:
     holder: str
 
     @classmethod
-    def of(cls, bid: Bid, state: str, inbox: str) -> "Entry":
+    def of(cls, bid: Bid, state: str, inbox: str) -> Entry:
         ttl = micros(bid.ttl)
         return cls(bid.token, state, 0, 0, 0, bid.shared, bid.limit, ttl, inbox, bid.holder)
 
     @classmethod
-    def parse(cls, line: str) -> "Entry":
+    def parse(cls, line: str) -> Entry:
         token, state, expires, since, fence, shared, limit, ttl, inbox, holder = line.split(" ", 9)
         times = int(expires), int(since), int(fence)
         return cls(token, state, *times, shared == "1", int(limit), int(ttl), inbox, holder)

@@ -20,7 +20,7 @@ LINGER = 10.0
 RETRY_PAUSE = 1.0
 
 #: Wakes the waiters whose tokens arrive. Yields once it has subscribed, then at least every second.
-Subscription = Generator[None, None, None]
+Subscription = Generator[None]
 
 
 class Waiters:

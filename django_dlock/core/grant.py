@@ -60,7 +60,7 @@ class Registry:
         self.next_look = inf
         self.changed = Event()
 
-    def everything(self) -> list["Grant"]:
+    def everything(self) -> list[Grant]:
         return list((self.grants | self.resting).values())
 
 

@@ -28,7 +28,7 @@ class Holder:
     tenant: str = ""
 
     @classmethod
-    def parse(cls, description: str) -> "Holder":
+    def parse(cls, description: str) -> Holder:
         return cls(*json.loads(description)[:6])
 
     @property

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import inspect
 import re
-import sys
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from decimal import Decimal
 from enum import Enum
@@ -27,13 +27,8 @@ FromCall = Callable[[Arguments, Keywords], Any]
 
 _formatter = Formatter()
 
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    # An annotation may name what only a type checker imports.
-    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-else:
-    signature_of = inspect.signature
+#: An annotation may name what only a type checker imports.
+signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 
 
 class BadName(ValueError):

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from math import inf
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import ref
 
 from django_dlock.core import tickets
@@ -23,20 +23,18 @@ from django_dlock.runtime.process import now, spawn
 from django_dlock.runtime.workers import BACKGROUND, caller
 from django_dlock.signals import logger
 
-T = TypeVar("T")
-
 #: For how long check() may block an event loop.
 LOOP_PATIENCE = 1.0
 
 #: Outermost first. It may still name leases that were left from another context.
-entered: ContextVar[tuple["ref[Lease]", ...]] = ContextVar("dlock_entered", default=())
+entered: ContextVar[tuple[ref[Lease], ...]] = ContextVar("dlock_entered", default=())
 
 
 class Lease:
     """One acquisition of any number of names."""
 
     #: The function to tell of a loss, until it is told. One call's leases share the list.
-    on_lost: list[Callable[["Lease"], object]] | None = None
+    on_lost: list[Callable[[Lease], object]] | None = None
 
     def __init__(self, raises_if_lost: bool = True) -> None:
         self.grants: tuple[Grant, ...] = ()
@@ -159,7 +157,7 @@ class Lease:
             elif self.on_lost:
                 unguarded(self._tell, self.on_lost.pop())
 
-    def _tell(self, on_lost: Callable[["Lease"], object]) -> None:
+    def _tell(self, on_lost: Callable[[Lease], object]) -> None:
         try:
             on_lost(self)
         except Exception:
@@ -279,7 +277,7 @@ def guarding_grants() -> list[Grant]:
     return grants
 
 
-def unguarded(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def unguarded[T](function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """For statements that set up or clean up, which a lost holder still has to make."""
     if not entered.get():
         return function(*args, **kwargs)

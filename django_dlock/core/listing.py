@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -15,8 +15,6 @@ from django_dlock.core.scopes import current_scope, scope_and_name, stored_name
 from django_dlock.core.settings import configured, get_backend
 from django_dlock.runtime.workers import caller, on_behalf_of
 from django_dlock.signals import logger
-
-T = TypeVar("T")
 
 #: A lock that has been held for this many times its ttl is worth a look.
 LONG_HOLD = 10
@@ -133,7 +131,7 @@ def list_locks(
     return Listing(locks, {a: failures[a] for a in aliases if a in failures}, aliases, scopes)
 
 
-def _each(
+def _each[T](
     aliases: Iterable[str], work: Callable[[str], T]
 ) -> tuple[dict[str, T], dict[str, Exception]]:
     results, failures = {}, {}

@@ -39,16 +39,10 @@ def acts_for(owner: object) -> bool:
         me = getattr(SyncToAsync.threadlocal, "current_task", None) or me
     if me is owner:
         return True
-    frames = _awaiting_frames(owner)
-    for frame in frames:
-        # Python 3.11 gives what wait_for() awaits to a task of its own.
-        if frame.f_code is asyncio.wait_for.__code__:
-            awaited = frame.f_locals["fut"]
-            if isinstance(awaited, asyncio.Task):
-                return acts_for(awaited)
     if not isinstance(me, int):
         return False
     # asyncio.to_thread() names no caller, so look for our context among the task's.
+    frames = _awaiting_frames(owner)
     _probe.set(probe := object())
     return any(context.get(_probe) is probe for context in contexts_in(frames))
 

@@ -86,5 +86,5 @@ def _read(ticket: str) -> tuple[str, float, list[Bid]]:
         if not literal_names([plain_name(bid.name) for bid in bids]):
             raise ValueError
         return str(content["using"]), seconds("ttl", content["ttl"], SHORTEST_TTL), bids
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except ValueError, TypeError, KeyError, AttributeError:
         raise ValueError("ticket is not one that Lease.detach() returned.") from None

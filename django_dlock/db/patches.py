@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -30,8 +30,6 @@ from django_dlock.core.transactions import begun
 from django_dlock.db import guard
 from django_dlock.db.snapshots import note_session, track_user_model
 from django_dlock.errors import LockLost
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 #: The method of a request through which its session is saved. A lock can stand in for it.
 SAVE_SESSION = "_dlock_save_session"
@@ -57,7 +55,7 @@ def install() -> None:
         track_user_model(apps.get_model(settings.AUTH_USER_MODEL))
 
 
-def _replaces(cls: type) -> Callable[[Method], Method]:
+def _replaces[Method: Callable[..., Any]](cls: type) -> Callable[[Method], Method]:
     def register(method: Method) -> Method:
         replacements[method.__name__] = cls, method
         return method

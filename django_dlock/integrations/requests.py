@@ -42,7 +42,7 @@ class Serving:
         if self._stale():
             await sync_to_async(self.read_again)()
 
-    def __enter__(self) -> "Serving":
+    def __enter__(self) -> Serving:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -85,7 +85,7 @@ def _hold_while_streaming(lease: Lease, response: Any, request: Any) -> None:
     closers[:] = [partial(_close_stream, lease, closers.copy())]
 
 
-def _read(lease: Lease, chunks: Iterable[Any]) -> Generator[Any, None, None]:
+def _read(lease: Lease, chunks: Iterable[Any]) -> Generator[Any]:
     iterator = iter(chunks)
     try:
         while not lease.released and (chunk := next(iterator, _END)) is not _END:
@@ -96,7 +96,7 @@ def _read(lease: Lease, chunks: Iterable[Any]) -> Generator[Any, None, None]:
         raise
 
 
-async def _aread(lease: Lease, chunks: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+async def _aread(lease: Lease, chunks: AsyncIterable[Any]) -> AsyncGenerator[Any]:
     iterator = aiter(chunks)
     try:
         while not lease.released and (chunk := await anext(iterator, _END)) is not _END:

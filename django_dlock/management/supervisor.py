@@ -42,7 +42,7 @@ def supervise(command: Sequence[str], lease: Lease) -> int:
         return _follow(child, lease, ours, signals)
 
 
-def _follow(child: "subprocess.Popen[bytes]", lease: Lease, pipe: int, signals: list[int]) -> int:
+def _follow(child: subprocess.Popen[bytes], lease: Lease, pipe: int, signals: list[int]) -> int:
     clean_up = CLEAN_UP * lease.grants[0].ttl
     deadline = time.monotonic()
     # Stop while some of the lease is left, so that the next holder never meets this command.
@@ -77,7 +77,7 @@ def _sure_until(lease: Lease) -> float:
     return time.monotonic() + min(grant.sure_until for grant in lease.grants) - now()
 
 
-def _signal_group(child: "subprocess.Popen[bytes]", number: int) -> None:
+def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, number)
 

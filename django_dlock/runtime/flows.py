@@ -6,9 +6,7 @@ was raised, a cancellation included, so a flow cleans up with ordinary `try` blo
 """
 
 from collections.abc import Generator
-from typing import Any, Protocol, TypeAlias, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Protocol
 
 
 class Step(Protocol):
@@ -17,10 +15,10 @@ class Step(Protocol):
     async def arun(self) -> Any: ...
 
 
-Flow: TypeAlias = Generator[Step, Any, T]
+type Flow[T] = Generator[Step, Any, T]
 
 
-def run(flow: Flow[T]) -> T:
+def run[T](flow: Flow[T]) -> T:
     try:
         step = next(flow)
         while True:
@@ -34,7 +32,7 @@ def run(flow: Flow[T]) -> T:
         return end.value  # type: ignore[no-any-return]
 
 
-async def arun(flow: Flow[T]) -> T:
+async def arun[T](flow: Flow[T]) -> T:
     try:
         step = next(flow)
         while True:

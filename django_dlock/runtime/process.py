@@ -7,9 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 #: A monotonic clock. Linux's usual one stops while the machine sleeps; a store's does not.
 now: Callable[[], float] = (
@@ -19,7 +17,7 @@ now: Callable[[], float] = (
 )
 
 
-def per_process(factory: Callable[[], T]) -> Callable[[], T]:
+def per_process[T](factory: Callable[[], T]) -> Callable[[], T]:
     """Return a getter for one lazily made instance per process.
 
     It goes by pid because uWSGI forks without running Python's fork hooks. The parent's

@@ -45,7 +45,7 @@ def post(server: WebServer, path: str) -> Visit:
             connection.request("POST", path, headers=headers)
             response = connection.getresponse()
             response.read()
-    except (OSError, HTTPException):
+    except OSError, HTTPException:
         return Visit(None, began, time.monotonic())
     return Visit(response.status, began, time.monotonic())
 

@@ -10,7 +10,9 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     return "\n".join(
-        "| " + " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) + " |"
+        "| "
+        + " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)])
+        + " |"
         for label, *cells in lines
     )
 

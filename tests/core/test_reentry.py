@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import gc
-import sys
 import threading
 from contextlib import ExitStack
 
@@ -190,8 +189,8 @@ def test_a_bare_decorator_works_like_the_called_one():
     assert Page.as_view()(RequestFactory().get("/")).content.endswith(b".Page")
 
 
-# Python 3.12 has type parameters, and so a function whose code does not begin at its decorator.
-@pytest.mark.parametrize("parameters", ["", "[T]"][: 1 + (sys.version_info >= (3, 12))])
+# With type parameters, a function's code does not begin at its decorator.
+@pytest.mark.parametrize("parameters", ["", "[T]"])
 def test_a_bare_decorator_locks_a_function_whose_argument_is_callable(parameters):
     source = f"@distributed_lock\ndef call{parameters}(given):\n    return given()"
     exec(source, namespace := {"distributed_lock": distributed_lock, "__name__": "shop"})

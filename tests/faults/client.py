@@ -94,7 +94,7 @@ class Worker:
             outcome = "unavailable"
         except LockLost:
             outcome = "lost"
-        except (OperationalError, InterfaceError):
+        except OperationalError, InterfaceError:
             outcome = "database error"
         except Exception:
             note(crash=traceback.format_exc())

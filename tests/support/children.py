@@ -84,7 +84,7 @@ def _main(variables, where, pipe, args):
     try:
         django.setup()
         pipe.send(getattr(importlib.import_module(where[0]), where[1])(pipe, *args))
-    except (EOFError, BrokenPipeError):
+    except EOFError, BrokenPipeError:
         pass
     except BaseException:
         pipe.send(_Crash(traceback.format_exc()))

@@ -3,7 +3,7 @@
 import atexit
 import sqlite3
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
 from django.apps import apps
@@ -25,8 +25,6 @@ from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process
 
-T = TypeVar("T")
-
 VENDORS: dict[str, Any] = {
     "postgresql": PostgreSQLConnection,
     "mysql": MySQLConnection,
@@ -37,7 +35,7 @@ CONNECTIONS = 6
 IDLE_TIMEOUT = 10.0
 SECOND_LOOK = 0.02
 
-_backends: Callable[[], "WeakSet[DatabaseBackend]"] = per_process(WeakSet)
+_backends: Callable[[], WeakSet[DatabaseBackend]] = per_process(WeakSet)
 
 
 class DatabaseBackend(ForgetfulBackend):
@@ -140,7 +138,7 @@ class DatabaseBackend(ForgetfulBackend):
         if self.needs_migrations and not apps.is_installed("django_dlock"):
             raise refuse('add "django_dlock" to INSTALLED_APPS, and run "manage.py migrate".')
 
-    def _call(self, name: str | None, work: Callable[[Connection], T]) -> T:
+    def _call[T](self, name: str | None, work: Callable[[Connection], T]) -> T:
         if self._name != self._settings["NAME"]:  # The test runner has switched databases.
             self._name = self._settings["NAME"]
             self.close()
@@ -151,7 +149,7 @@ class DatabaseBackend(ForgetfulBackend):
             result: T = self._pool.call(self._perform, work, asked)
         return result
 
-    def _perform(self, db: Connection, work: Callable[[Connection], T]) -> T:
+    def _perform[T](self, db: Connection, work: Callable[[Connection], T]) -> T:
         try:
             return work(db)
         except Exception as error:

@@ -52,7 +52,7 @@ UNDEFINED_TABLE = "42P01"
 NO_TIMELINES = ("0A000", "42501", "42883", "55000")
 
 #: This process's connections, and the tags of those that we closed while a statement was running.
-_open: Callable[[], "WeakSet[PostgreSQLConnection]"] = per_process(WeakSet)
+_open: Callable[[], WeakSet[PostgreSQLConnection]] = per_process(WeakSet)
 _given_up: Callable[[], dict[str, tuple[Any, ...]]] = per_process(dict)
 
 

@@ -17,7 +17,7 @@ class LockRow(NamedTuple):
     entries: str
 
     @classmethod
-    def holding(cls, entries: list[Entry], fence: int) -> "LockRow":
+    def holding(cls, entries: list[Entry], fence: int) -> LockRow:
         expires = max([fence, *(entry.expires for entry in entries)])
         alone = len(entries) == 1 and entries[0].state == HELD and entries[0].expires == expires
         owner = entries[0].token if alone else ""

@@ -66,7 +66,7 @@ END;
 
 #: One statement at a time, and none while the process forks.
 mutex = Mutex(reentrant=True)
-_connections: "WeakSet[SQLiteConnection]" = WeakSet()
+_connections: WeakSet[SQLiteConnection] = WeakSet()
 _in_memory: dict[tuple[int, int], sqlite3.Connection] = {}
 
 

@@ -19,7 +19,7 @@ from django_dlock.runtime.process import now, per_process
 #: No lock has this name, so a question about many names queues behind no bid.
 MANY = ""
 
-_members: Callable[[], "WeakSet[Member]"] = per_process(WeakSet)
+_members: Callable[[], WeakSet[Member]] = per_process(WeakSet)
 
 
 class QuorumBackend(Backend):

@@ -90,7 +90,7 @@ class Vote:
             self.unanswered_release = True
             self.backend.release_later(self.bid)
 
-    def transfer(self, fence: int, successor: "Vote") -> bool:
+    def transfer(self, fence: int, successor: Vote) -> bool:
         self.bid.fence = fence
         successor.bid.fence, successor.holds = fence, self.backend.transfer(self.bid, successor.bid)
         return successor.holds

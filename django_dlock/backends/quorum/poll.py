@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from django_dlock.backends.quorum.member import STUCK, Member, Vote
 from django_dlock.backends.server import TIMEOUT
@@ -11,10 +11,8 @@ from django_dlock.runtime.process import now
 
 GIVE_UP = 2 * TIMEOUT
 
-T = TypeVar("T", Member, Vote)
 
-
-class Poll(Generic[T]):
+class Poll[T: (Member, Vote)]:
     """One question for several members, or for their votes on one bid."""
 
     def __init__(

@@ -189,7 +189,7 @@ def _table(locks: list[LockInfo]) -> str:
     first = 0 if any(info.scope for info in locks) else 1
     rows = [list(map(display.printable, row[first:])) for row in (HEADINGS, *map(_row, locks))]
     widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
 def _row(info: LockInfo) -> tuple[object, ...]:
