@@ -116,10 +116,16 @@ def test_the_models_and_the_migrations_agree(sqlite):
 
 
 USERS_TESTS = """
+import multiprocessing
+
+import django
 from django.db import transaction
 from django.test import TestCase, TransactionTestCase
 from django_dlock import LockBusy, distributed_lock
 from tests.app.models import Event
+
+if django.VERSION < (6, 0):  # Its parallel runner cannot use Python's default, the fork server.
+    multiprocessing.set_start_method("fork", force=True)
 
 class Checks:
     def test_lock(self):
