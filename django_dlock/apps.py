@@ -4,6 +4,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_dlock.backends.database.mark import mark_new_tables
 from django_dlock.db.patches import install
+from django_dlock.integrations.tasks.current import join_celery
 
 
 class DlockConfig(AppConfig):
@@ -14,4 +15,5 @@ class DlockConfig(AppConfig):
         from django_dlock import checks  # noqa: F401
 
         install()
+        join_celery()
         post_migrate.connect(mark_new_tables, sender=self)

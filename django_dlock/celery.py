@@ -4,30 +4,37 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from datetime import datetime
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from celery import signals, uuid
 from celery.app.control import Control
-from celery.contrib.django.task import DjangoTask
 from celery.exceptions import SoftTimeLimitExceeded
-from celery.utils.time import maybe_iso8601, maybe_make_aware
+from celery.utils.functional import maybe_list
+from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.core.keys import Arguments, Keywords, names_from_call, signature_of, text
-from django_dlock.core.options import SHORTEST_TTL, Duration, seconds
-from django_dlock.core.scopes import current_scope, stored_name
+from django_dlock.core.options import LONGEST_DURATION, SHORTEST_TTL, Duration, seconds
+from django_dlock.core.scopes import current_scope, stored_name, tenant_schema
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockUnavailable
-from django_dlock.integrations.layers import layers
-from django_dlock.integrations.markers import PREFIX, Marker, free_markers
+from django_dlock.integrations.layers import is_locked
+from django_dlock.integrations.tasks.debounce import debounce, debounced_task
+from django_dlock.integrations.tasks.markers import PREFIX, Marker, free_markers, task_with_marker
+from django_dlock.integrations.tasks.messages import seconds_until
+from django_dlock.integrations.tasks.worker import refuse_old_celery
+from django_dlock.parking import rows
 from django_dlock.runtime.process import now
 from django_dlock.signals import logger
+
+refuse_old_celery()
+from celery.contrib.django.task import DjangoTask  # noqa: E402
 
 __all__ = ["UniqueTask"]
 
 #: Carries the marker's name, since arguments may change on their way through the broker.
 MARKER_HEADER = "dlock_unique"
-OPTIONS = ("unique_key", "unique_until", "unique_for", "unique_using")
+OPTIONS = ("unique_key", "unique_until", "unique_for", "unique_using", "debounce", "debounce_max")
 #: What would never run if the call were dropped.
 CALLBACKS = ("chain", "chord", "link", "link_error")
 READABLE_NAME = 200
@@ -40,17 +47,30 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
     unique_key: Any = None
     #: "start" or "finish". A task with a lock starts when it has got the lock.
     unique_until = "start"
-    #: How long a marker lasts if its task is never heard of again.
+    #: How long a marker lasts if its task is never heard of again, after any countdown.
     unique_for: Duration = 3600
     #: The DLOCK alias.
     unique_using = "default"
+    #: Run once, with the last call's arguments, when there has been no call for this long.
+    debounce: Duration | None = None
+    #: But no later than this after the first call.
+    debounce_max: Duration | None = None
+
+    def __new__(cls) -> Self:
+        """`base=` would replace the app's own task class, which may select the tenant."""
+        app_class = getattr(vars(cls).get("app"), "Task", None)
+        if app_class and not issubclass(cls, app_class.__base__):
+            cls.__bases__ += (app_class,)
+        return super().__new__(cls)
 
     def __init__(self) -> None:
         super().__init__()
         _check_options(self)
         self._signature = signature_of(self.run)
         self._key_text = _compile_key(self)
-        self._is_locked = any(hasattr(layer, "dlock_locked") for layer in layers(self.run))
+        self._is_locked = is_locked(self.run)
+        if self.debounce is not None and not self._is_locked:
+            self.run = _starting_once(self, self.run)  # type: ignore[method-assign]
 
     def apply_async(
         self,
@@ -71,10 +91,20 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
 
         # Whoever chose the id waits for it: a retry, a chain, a group or a chord.
         is_awaited = task_id or any(map(options.get, CALLBACKS))
+        if self.debounce is not None:
+            if not is_awaited:
+                try:
+                    return self._debounce(self.debounce, *call, options)
+                except LockUnavailable as error:
+                    logger.warning("Sending %s without debouncing it: %s", self.name, error)
+            return super().apply_async(args, kwargs, task_id, **options)
+
         task_id = task_id or uuid()
         marker = self._marker_for(task_id, *call)
-        lifetime = self._lifetime(options.get("expires", self.expires))
-        ends_at = now() + lifetime
+        lifetime = seconds("unique_for", self.unique_for) + _delay(options)
+        ends_at = now() + min(
+            lifetime, seconds_until(options.get("expires", self.expires), lifetime)
+        )
         queued_id = marker.reserve(self._has_ended)
         if queued_id and not is_awaited:
             duplicate = self.AsyncResult(queued_id)
@@ -90,6 +120,16 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
         marker.confirm(max(ends_at - now(), SHORTEST_TTL))
         return result
 
+    def queued(self, *args: Any, **kwargs: Any) -> Any:
+        """The result of the queued call that this one would join, or None. Nothing is sent."""
+        self._signature.bind(*args, **kwargs)
+        name = self._name_for(args, kwargs)
+        if self.debounce is not None:
+            task_id = debounced_task(name)
+        elif (task_id := task_with_marker(self.unique_using, name)) and self._has_ended(task_id):
+            return None
+        return self.AsyncResult(task_id) if task_id else None
+
     def dlock_started(self) -> None:
         """Called by `distributed_lock` when the body is about to run."""
         if self.unique_until == "start" and (marker := _marker_of(self, self.request)):
@@ -102,27 +142,35 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
             return False
         return True
 
-    def _marker_for(self, task_id: str, args: Arguments, kwargs: Keywords) -> Marker:
-        """A task that sends itself again passes its marker on."""
-        request: Any = self.request
-        own = _marker_of(self, request) if task_id == request.id else None
-        if own and (args, kwargs) == (tuple(request.args), request.kwargs):
-            return own
+    def _debounce(
+        self, quiet: Duration, args: Arguments, kwargs: Keywords, options: dict[str, Any]
+    ) -> Any:
+        def send(task_id: str, producer: Any) -> Any:
+            undelayed = {**options, "producer": producer, "countdown": None, "eta": None}
+            return super(UniqueTask, self).apply_async(args, kwargs, task_id, **undelayed)
+
+        pause = max(seconds("debounce", quiet), _delay(options))
+        return debounce(self.app, self._name_for(args, kwargs), pause, _debounce_max(self), send)
+
+    def _name_for(self, args: Arguments, kwargs: Keywords) -> str:
         name = f"{PREFIX}{self.name}:{self._key_text(args, kwargs)}"
         if len(name) > READABLE_NAME:
             digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
             name = f"{name[:READABLE_NAME]}...{digest}"
-        name = stored_name(current_scope(get_backend(self.unique_using).alias), name)
-        if own and own.name == name:
-            return own
-        return Marker(self.unique_using, self.name, task_id, name)
+        # Equal calls of two tenants do different work, even where they share their locks.
+        scope = current_scope(get_backend(self.unique_using).alias) or tenant_schema()
+        return stored_name(scope, name)
 
-    def _lifetime(self, expires: Any = None) -> float:
-        if isinstance(expires, str | datetime):
-            moment: Any = maybe_iso8601(expires)
-            expires = (maybe_make_aware(moment) - self.app.now()).total_seconds()
-        longest = seconds("unique_for", self.unique_for)
-        return longest if expires is None else min(longest, float(expires))
+    def _marker_for(self, task_id: str, args: Arguments, kwargs: Keywords) -> Marker:
+        """A running task passes its marker on, to its own retry or to its next run."""
+        request: Any = self.request
+        own, is_retry = _marker_of(self, request), task_id == request.id
+        if own and is_retry and (args, kwargs) == (tuple(request.args), request.kwargs):
+            return own
+        marker = Marker(self.unique_using, self.name, task_id, self._name_for(args, kwargs))
+        if own and own.name == marker.name:
+            return own if is_retry else own.pass_to(marker)
+        return marker
 
     def _has_ended(self, task_id: str) -> bool:
         """Whether a marker has outlived its task, as after a revoke from the command line."""
@@ -136,13 +184,41 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
 
 def _check_options(task: UniqueTask) -> None:
     for option in vars(type(task)):
-        if option.startswith("unique_") and option not in OPTIONS:
+        if option.startswith(("unique_", "debounce")) and option not in OPTIONS:
             raise TypeError(f"{task.name} has no option {option}. It has {', '.join(OPTIONS)}.")
     if task.unique_until not in ("start", "finish"):
         raise ValueError(f'unique_until must be "start" or "finish", not {task.unique_until!r}.')
     if not isinstance(task.unique_using, str):
         raise TypeError(f"unique_using must be a DLOCK alias, not {task.unique_using!r}.")
     seconds("unique_for", task.unique_for, SHORTEST_TTL)
+    if task.debounce is None:
+        if task.debounce_max is not None:
+            raise ValueError("debounce_max needs debounce.")
+    elif task.unique_until == "finish":
+        raise ValueError('debounce loses no call: it cannot go with unique_until="finish".')
+    elif seconds("debounce", task.debounce) > _debounce_max(task):
+        raise ValueError("debounce cannot be longer than debounce_max.")
+
+
+def _debounce_max(task: UniqueTask) -> float:
+    given = task.debounce_max
+    return LONGEST_DURATION if given is None else seconds("debounce_max", given)
+
+
+def _delay(options: dict[str, Any]) -> float:
+    return max(seconds_until(options.get("countdown") or options.get("eta"), 0), 0)
+
+
+def _starting_once(task: UniqueTask, run: Callable[..., Any]) -> Callable[..., Any]:
+    """For a task that has no lock to do it."""
+
+    @functools.wraps(run)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if delivery := getattr(task.request, "dlock_delivery", None):
+            delivery.start()
+        return run(*args, **kwargs)
+
+    return wrapper
 
 
 def _compile_key(task: UniqueTask) -> Callable[[Arguments, Keywords], str]:
@@ -171,7 +247,8 @@ def _compile_key(task: UniqueTask) -> Callable[[Arguments, Keywords], str]:
 
 def _marker_of(task: object, request: Any) -> Marker | None:
     """The marker that came with a message. Tasks that pass their headers on pass the wrong id."""
-    if not isinstance(task, UniqueTask):
+    delivery = getattr(request, "dlock_delivery", None)
+    if not isinstance(task, UniqueTask) or (delivery and delivery.is_double):
         return None
     if not hasattr(request, "dlock_marker"):
         header = (request.headers or {}).get(MARKER_HEADER)
@@ -188,7 +265,7 @@ def _arrived(task: Any, **_: Any) -> None:
         if task.unique_until == "start" and not task._is_locked:
             marker.free()
         else:
-            marker.keep_alive(task._lifetime())
+            marker.keep_alive(seconds("unique_for", task.unique_for))
 
 
 @signals.task_postrun.connect
@@ -209,12 +286,16 @@ def _freeing_markers(revoke: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(revoke)
     def wrapper(control: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
         replies = revoke(control, task_id, *args, **kwargs)
-        tasks = list(control.app.tasks.values())
-        for using in {task.unique_using for task in tasks if isinstance(task, UniqueTask)}:
-            try:
-                free_markers(using, {task_id} if isinstance(task_id, str) else set(task_id))
-            except LockUnavailable as error:
-                logger.warning("Could not free the marker of the task %s: %s", task_id, error)
+        ids = set(map(str, maybe_list(task_id) or ()))
+        tasks = [task for task in list(control.app.tasks.values()) if isinstance(task, UniqueTask)]
+        try:
+            for using in {task.unique_using for task in tasks}:
+                free_markers(using, ids)
+            if any(task.debounce is not None for task in tasks):
+                with suppress(ImproperlyConfigured):
+                    rows.discard_task_ids(ids)
+        except LockUnavailable as error:
+            logger.warning("The task %s still counts as queued: %s", task_id, error)
         return replies
 
     return wrapper

@@ -21,7 +21,7 @@ from django_dlock.db.atomic import guard_transaction
 from django_dlock.hints import Answering, Async, OnLost, Skipping, Terms
 from django_dlock.integrations.decorator import decorate
 from django_dlock.integrations.placement import task_decorator
-from django_dlock.integrations.tasks import running_task
+from django_dlock.integrations.tasks.current import running_task
 from django_dlock.runtime.flows import Flow, arun, run
 
 

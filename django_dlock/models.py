@@ -94,3 +94,59 @@ class Claim(models.Model):
 
     def __str__(self) -> str:
         return self.digest
+
+
+class ParkedTask(models.Model):
+    """A Celery task's message while it waits, and a receipt for it once it has started."""
+
+    id = models.BigAutoField(primary_key=True)
+    token = models.CharField(max_length=32, unique=True)
+    app = models.CharField(max_length=64)
+    task_id = models.CharField(max_length=64)
+    fingerprint = models.CharField(max_length=64)
+    debounced = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
+    state = models.CharField(max_length=1)
+    since = models.BigIntegerField()
+    due = models.BigIntegerField()
+    latest = models.BigIntegerField()
+    expires = models.BigIntegerField()
+    sends = models.IntegerField()
+    version = models.BigIntegerField()
+    runner = models.CharField(max_length=64)
+    message = models.BinaryField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=["task_id"], name="django_dlock_parked_id"),
+            models.Index(fields=["app", "due"], name="django_dlock_parked_due"),
+        )
+
+    def __str__(self) -> str:
+        return self.token
+
+
+class Place(models.Model):
+    """A parked task's place in the line behind one name."""
+
+    pk = models.CompositePrimaryKey("line", "task")
+    line = models.CharField(max_length=64)
+    task = models.BigIntegerField()
+    alias = models.TextField()
+    name = models.TextField()
+    tenant = models.TextField()
+    shared = models.SmallIntegerField()
+    places = models.IntegerField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (models.Index(fields=["task"], name="django_dlock_place_task"),)
+
+    def __str__(self) -> str:
+        return self.line

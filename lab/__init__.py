@@ -13,6 +13,7 @@ directory and never outlives the process that started it::
 from .mariadb import MariaDB
 from .postgres import PgBouncer, Postgres
 from .proxy import Proxy
+from .rabbitmq import RabbitMQ
 from .redis_groups import Cluster, SentinelGroup
 from .redis_server import Redis
 from .server import MissingServer, Server, ServerFailed
@@ -26,6 +27,7 @@ __all__ = [
     "PgBouncer",
     "Postgres",
     "Proxy",
+    "RabbitMQ",
     "Redis",
     "SentinelGroup",
     "Server",

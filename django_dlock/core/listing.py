@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.backends.rules import REVOKED, SECOND, Bid, Entry, Record
 from django_dlock.core.holder import Holder
-from django_dlock.core.scopes import current_scope, scope_and_name, stored_name
+from django_dlock.core.scopes import INTERNAL, current_scope, scope_and_name, stored_name
 from django_dlock.core.settings import configured, get_backend
 from django_dlock.runtime.workers import caller, on_behalf_of
 from django_dlock.signals import logger
@@ -112,6 +112,7 @@ def list_locks(
             scope_and_name(stored): record
             for each in names
             for stored, record in backends[alias].read(each).items()
+            if not stored.startswith(INTERNAL)
         }
         return [info for each in sorted(records) for info in _holders(alias, *each, records[each])]
 

@@ -14,6 +14,9 @@ from django_dlock.core.keys import RESERVED, text
 
 LONGEST_SCOPE = 200
 
+#: Begins the names that are ours alone. No key and no scope gives one, and no listing shows it.
+INTERNAL = f"{RESERVED}-"
+
 _OPENING = re.compile(f"{RESERVED}([0-9]{{1,3}}):")
 
 

@@ -27,6 +27,7 @@ QUORUM = "django_dlock.backends.quorum.QuorumBackend"
 MEMORY = "django_dlock.backends.locmem.LocMemBackend"
 EXAMPLE = f'DLOCK = {{"default": {{"BACKEND": "{DATABASE}"}}}}'
 DEFAULT_TTL, DEFAULT_WAIT = 30.0, 10.0
+BACKEND_SETTINGS = ("DLOCK", "CACHES", "DATABASES", "DATABASE_ROUTERS")
 
 _backends: Callable[[], dict[str, Backend]] = per_process(dict)
 _stand_ins: Callable[[], dict[str, Backend]] = per_process(dict)
@@ -153,7 +154,7 @@ def _choices(wrong: object, known: Any) -> str:
 @receiver(setting_changed)
 def _forget_backends(setting: str, **_: Any) -> None:
     """Leases that are held go on with the backend that granted them."""
-    if setting in ("DLOCK", "CACHES", "DATABASES", "DATABASE_ROUTERS"):
+    if setting in BACKEND_SETTINGS:
         drop_remainders()
         with _mutex():
             _stand_ins().clear()

@@ -12,8 +12,9 @@ from django_dlock.core.keys import Arguments, BadName, FromCall, Keywords
 from django_dlock.core.lease import Lease
 from django_dlock.core.options import Options
 from django_dlock.errors import LockBusy, LockError, LockUnavailable
-from django_dlock.integrations import ninja, refusals, tasks, views
-from django_dlock.runtime.flows import Flow, run
+from django_dlock.integrations import ninja, refusals, views
+from django_dlock.integrations.tasks import current as tasks
+from django_dlock.runtime.flows import Flow
 
 #: What may keep the body from running, and has an answer that depends on the caller.
 REFUSALS = (LockBusy, LockUnavailable, BadName)
@@ -79,18 +80,8 @@ class Call:
         else:
             holder = describe("command" if self._is_command() else "function", locked.source)
         if self.task:
-            return self._acquire_for_task(names, holder)
+            return tasks.acquire_for_body(self.task, locked, names, holder)
         return acquire(Lease(locked.options.raises_if_lost), locked.options, names, holder)
-
-    def _acquire_for_task(self, names: tuple[str, ...], holder: str) -> Flow[Lease]:
-        locked, options = self.locked, self.locked.options
-        lease = yield from acquire(Lease(options.raises_if_lost), options, names, holder, 0)
-        try:
-            tasks.body_begins(self.task, locked.wrapper, locked.innermost)
-        except BaseException:
-            run(lease.leave(quietly=True))
-            raise
-        return lease
 
     def refuse(self, error: Exception) -> Any:
         """Return the call's result, or raise."""

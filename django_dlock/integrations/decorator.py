@@ -13,6 +13,7 @@ from django_dlock.integrations import ninja, views, wrappers
 from django_dlock.integrations.call import Locked
 from django_dlock.integrations.layers import bound_method, dotted_path, method_path, view_class_of
 from django_dlock.integrations.placement import refuse_if_registered
+from django_dlock.integrations.tasks.current import join_celery
 
 #: (self, request, *args, **kwargs), which is all that is known of a view class's arguments.
 _DISPATCH = inspect.signature(View.dispatch)
@@ -27,6 +28,7 @@ def decorate(target: Any, key: object, options: Options) -> Any:
     if method := bound_method(target):
         return _lock_bound_method(target, method, key, options)
     refuse_if_registered(target)
+    join_celery()
     if isinstance(target, staticmethod | classmethod):
         return type(target)(decorate(target.__func__, key, options))
     if isinstance(target, type):

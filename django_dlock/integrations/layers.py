@@ -30,6 +30,10 @@ def reaches(outer: Any, inner: Any) -> bool:
     return outer is inner or any(layer is inner for layer in layers(outer))
 
 
+def is_locked(function: Any) -> bool:
+    return any(hasattr(layer, "dlock_locked") for layer in layers(function))
+
+
 def bound_method(function: Any) -> MethodType | None:
     """The method behind what `method_decorator` hands to a decorator, on every request."""
     while type(function) is FunctionType:

@@ -34,14 +34,15 @@ def migrated(entry):
 
 
 class Servers(ExitStack):
-    def __init__(self, directory):
+    def __init__(self, directory, durable=False):
         super().__init__()
+        self._durable = durable
         self.directory = directory
         self._databases = {}
 
     @cached_property
     def postgres(self):
-        return self.enter_context(lab.Postgres(durable=False))
+        return self.enter_context(lab.Postgres(durable=self._durable))
 
     @cached_property
     def pgbouncer(self):
@@ -49,7 +50,7 @@ class Servers(ExitStack):
 
     @cached_property
     def mariadb(self):
-        return self.enter_context(lab.MariaDB(durable=False))
+        return self.enter_context(lab.MariaDB(durable=self._durable))
 
     @cached_property
     def redis(self):
@@ -58,6 +59,10 @@ class Servers(ExitStack):
     @cached_property
     def second_redis(self):
         return self.enter_context(lab.Redis())
+
+    @cached_property
+    def rabbitmq(self):
+        return self.enter_context(lab.RabbitMQ())
 
     @cached_property
     def sentinel(self):

@@ -70,19 +70,19 @@ class DatabaseBackend(ForgetfulBackend):
         _backends().add(self)
 
     def _acquire(self, bid: Bid) -> Answer:
-        return self._call(bid.name, lambda db: Operation(db, bid).acquire())
+        return self.call(bid.name, lambda db: Operation(db, bid).acquire())
 
     def _release(self, bid: Bid) -> bool:
-        return self._call(bid.name, lambda db: Operation(db, bid).release())
+        return self.call(bid.name, lambda db: Operation(db, bid).release())
 
     def _renew(self, bids: list[Bid]) -> list[bool | None]:
-        return self._call(None, lambda db: bulk.renew(db, bids))
+        return self.call(None, lambda db: bulk.renew(db, bids))
 
     def _transfer(self, bid: Bid, successor: Bid) -> bool:
-        return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
+        return self.call(bid.name, lambda db: Operation(db, bid).apply(Record.transfer, successor))
 
     def _reclaim(self, bids: list[Bid]) -> list[bool | None]:
-        return self._call(None, lambda db: bulk.reclaim(db, bids))
+        return self.call(None, lambda db: bulk.reclaim(db, bids))
 
     def _read_marks(self, names: list[str]) -> list[tuple[object, float] | None]:
         def read(db: Connection) -> list[tuple[object, float] | None]:
@@ -93,7 +93,7 @@ class DatabaseBackend(ForgetfulBackend):
             self._turns = WeakValueDictionary()
             self._pool.close()
         try:
-            readings = self._call("", read)
+            readings = self.call("", read)
         except LockUnavailable:
             self._is_down = True
             raise
@@ -101,15 +101,15 @@ class DatabaseBackend(ForgetfulBackend):
         return readings
 
     def revoke(self, bid: Bid) -> bool:
-        return self._call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
+        return self.call(bid.name, lambda db: Operation(db, bid).apply(Record.revoke))
 
     def read(self, name: str | None = None) -> dict[str, Record]:
-        return self._call(name or "", lambda db: bulk.read(db, name))
+        return self.call(name or "", lambda db: bulk.read(db, name))
 
     def sweep(self) -> None:
         # Only while in use: between a user's tests the database may be out of bounds, or gone.
         if self._pool.is_open and self._name == self._settings["NAME"]:
-            self._call("", bulk.sweep)
+            self.call("", bulk.sweep)
 
     def wakes_waiters(self) -> bool:
         return self._notifies and self._listener.listening()
@@ -128,6 +128,9 @@ class DatabaseBackend(ForgetfulBackend):
         self._listener.close()
         self._pool.close()
 
+    def uses(self, database: str) -> bool:
+        return connections.settings.get(database) is self._settings
+
     def _refuse_unusable_database(self) -> None:
         refuse = self.alias.refuse
         if self._vendor not in VENDORS:
@@ -138,7 +141,8 @@ class DatabaseBackend(ForgetfulBackend):
         if self.needs_migrations and not apps.is_installed("django_dlock"):
             raise refuse('add "django_dlock" to INSTALLED_APPS, and run "manage.py migrate".')
 
-    def _call[T](self, name: str | None, work: Callable[[Connection], T]) -> T:
+    def call[T](self, name: str | None, work: Callable[[Connection], T]) -> T:
+        """Work with a private connection. If that has been dropped, the work is done again."""
         if self._name != self._settings["NAME"]:  # The test runner has switched databases.
             self._name = self._settings["NAME"]
             self.close()
@@ -171,7 +175,7 @@ class DatabaseBackend(ForgetfulBackend):
         return db
 
     def _subscribe(self) -> Subscription:
-        subscription: Subscription = self._call("", PostgreSQLConnection.listen)  # type: ignore[arg-type]
+        subscription: Subscription = self.call("", PostgreSQLConnection.listen)  # type: ignore[arg-type]
         return subscription
 
 

@@ -7,7 +7,7 @@ from django_dlock.backends.base import grouped
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.operation import Operation
 from django_dlock.backends.database.snapshot import Snapshot
-from django_dlock.backends.database.sql import digest, escaped
+from django_dlock.backends.database.sql import digest, escaped, unescaped
 from django_dlock.backends.rules import HELD, NO_INBOX, Bid, Entry, Record, is_exclusive, micros
 from django_dlock.runtime.process import now
 
@@ -82,10 +82,7 @@ def read(db: Connection, name: str | None) -> dict[str, Record]:
     if name is not None:
         return {name: Snapshot(db.execute("read_one", {"digest": digest(name)}).rows).record}
     by_name = grouped(db.execute("read_all", {}).rows, lambda row: row[0])
-    return {
-        name.encode().decode("unicode_escape"): Snapshot(rows).record
-        for name, rows in by_name.items()
-    }
+    return {unescaped(name): Snapshot(rows).record for name, rows in by_name.items()}
 
 
 def sweep(db: Connection) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from django.db.utils import load_backend
 
+from django_dlock.backends.database.sql import PLACEHOLDER, in_words
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import now
 
@@ -28,9 +29,10 @@ def driver_and_parameters(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]
 
 
 class Connection:
+    #: The vendor's words for the fields of a statement.
+    words: dict[str, str]
     statements: dict[str, str]
-    #: How the driver writes a named parameter.
-    placeholder = "%({})s"
+    placeholder = PLACEHOLDER
     #: Whether the server can tell a waiter that its turn has come.
     notifies = False
     #: The least that a turn at a lock takes, hand-off included.
@@ -73,8 +75,8 @@ class Connection:
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         """Tell a name's first waiter to ask again, if the server can."""
 
-    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
-        """Without `flush` a crash may undo the statement. That leaves an entry to expire."""
+    def run(self, sql: str, values: Any = None, flush: bool = True, replan: bool = False) -> Result:
+        """Without `flush` a crash may undo the statement. With `replan` it is not prepared."""
         self.cursor.execute(sql, values)
         return Result(self.fetch_rows(), self.cursor.rowcount)
 
@@ -90,7 +92,23 @@ class Connection:
         self, statement: str, values: dict[str, Any], flush: bool = True, **lists: list[str]
     ) -> Result:
         """Each of `lists` is a parameter that follows IN."""
-        sql = self.statements[statement]
+        return self._send(self.statements[statement], values, flush, lists)
+
+    def query(
+        self, template: str, values: dict[str, Any], flush: bool = True, **lists: list[Any]
+    ) -> Result:
+        """For the tables beside the locks. They grow in bursts, which no kept plan would suit."""
+        sql = in_words(template, self.words, self.placeholder)
+        return self._send(sql, values, flush, lists, replan=True)
+
+    def _send(
+        self,
+        sql: str,
+        values: dict[str, Any],
+        flush: bool,
+        lists: dict[str, list[Any]],
+        replan: bool = False,
+    ) -> Result:
         for name, items in lists.items():
             numbered = {f"{name}{number}": item for number, item in enumerate(items)}
             listed = ", ".join(map(self.placeholder.format, numbered))
@@ -100,7 +118,7 @@ class Connection:
             )
         for _ in range(ATTEMPTS):
             try:
-                return self.run(sql, values, flush)
+                return self.run(sql, values, flush, replan)
             except Exception as error:
                 if not self.is_conflict(error):
                     raise

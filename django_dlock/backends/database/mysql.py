@@ -4,7 +4,13 @@ import math
 from typing import Any
 
 from django_dlock.backends.database.connection import Connection, driver_and_parameters
-from django_dlock.backends.database.sql import JOINABLE, STILL_WAITING, in_dialect, insert_lock
+from django_dlock.backends.database.sql import (
+    JOINABLE,
+    STILL_WAITING,
+    dialect,
+    in_dialect,
+    insert_lock,
+)
 from django_dlock.backends.server import TIMEOUT
 
 DEADLOCK, NO_SUCH_TABLE, RECORD_CHANGED = 1213, 1146, 1020
@@ -17,10 +23,11 @@ ISOLATION = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 
 class MySQLConnection(Connection):
     shortest_turn = 0.003  # Every write waits for the disk.
+    # UTC, since NOW() follows the session's time zone.
+    words = dialect("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", "INSERT IGNORE")
     statements = in_dialect(
-        # UTC, since NOW() follows the session's time zone.
-        now="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-        insert_lock=insert_lock("INSERT IGNORE", "0", "FROM DUAL"),
+        words,
+        insert_lock=insert_lock("0", "FROM DUAL"),
         join_sharers="UPDATE {locks} l, {entries} e SET l.owner = %(owner)s, l.fence = %(fence)s, "
         "l.expires = greatest(l.expires, %(expires)s, %(fence)s), e.state = 'H', "
         "e.expires = %(expires)s, e.since = %(since)s, e.fence = %(fence)s "

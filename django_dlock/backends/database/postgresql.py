@@ -19,6 +19,7 @@ from django_dlock.backends.database.sql import (
     PROMOTION,
     STATEMENTS,
     STILL_WAITING,
+    dialect,
     in_dialect,
     insert_lock,
 )
@@ -40,7 +41,7 @@ NOTIFY_FIRST = (
     "WHERE digest = %(digest)s AND state = 'W' AND expires > {now} "
     "ORDER BY since, token LIMIT 1) AS first)"
 )
-INSERT_LOCK = f"{insert_lock('INSERT', 'moment', MOMENT)} ON CONFLICT DO NOTHING RETURNING fence"
+INSERT_LOCK = f"{insert_lock('moment', MOMENT)} RETURNING fence"
 NO_FLUSH = "set_config('synchronous_commit', 'off', true)"
 END_STATEMENTS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -57,8 +58,13 @@ _given_up: Callable[[], dict[str, tuple[Any, ...]]] = per_process(dict)
 
 
 class PostgreSQLConnection(Connection):
-    statements = in_dialect(
+    words = dialect(
         now="(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
+        insert_new="INSERT",
+        or_skip="ON CONFLICT DO NOTHING",
+    )
+    statements = in_dialect(
+        words,
         insert_lock=INSERT_LOCK,
         insert_lock_and_leave_queue=f"WITH won AS ({INSERT_LOCK}), gone AS "
         f"({STATEMENTS['leave_queue']} AND EXISTS (SELECT FROM won)) SELECT fence FROM won",
@@ -144,13 +150,17 @@ class PostgreSQLConnection(Connection):
     def wake_first_waiter(self, keys: dict[str, Any]) -> None:
         self.execute("wake_first_waiter", keys)
 
-    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
+    def run(self, sql: str, values: Any = None, flush: bool = True, replan: bool = False) -> Result:
         if not flush:
             sql += f", {NO_FLUSH}" if " RETURNING " in sql else f" RETURNING {NO_FLUSH}"
         with self._mutex:
             self._overdue_at = now() + TIMEOUT
             try:
-                result = super().run(self._tag + sql, values)
+                if replan and hasattr(self.raw, "pgconn"):
+                    self.cursor.execute(self._tag + sql, values, prepare=False)
+                else:
+                    self.cursor.execute(self._tag + sql, values)
+                result = Result(self.fetch_rows(), self.cursor.rowcount)
             except BaseException as error:
                 if not sqlstate(error):  # The server has not answered.
                     _given_up()[self._tag] = self._database

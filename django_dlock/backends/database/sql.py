@@ -1,7 +1,10 @@
 """The statements that all vendors share. Each commits by itself."""
 
 import hashlib
+import re
 
+#: How most drivers write a named parameter.
+PLACEHOLDER = "%({})s"
 LOCKS, ENTRIES = "django_dlock_lock", "django_dlock_entry"
 LOCK_COLUMNS = "version, owner, fence, expires, entries"
 ENTRY_COLUMNS = "token, state, expires, since, fence, shared, places, ttl, inbox, holder"
@@ -86,23 +89,41 @@ STATEMENTS = {
 }
 
 
-def insert_lock(verb: str, fence: str, source: str) -> str:
+def insert_lock(fence: str, source: str) -> str:
     """Take a name that has no row, unless somebody who came before `since` is waiting for it."""
     return (
-        f"{verb} INTO {{locks}} (digest, name, {LOCK_COLUMNS}) SELECT %(key)s, %(name)s, "
+        f"{{insert_new}} INTO {{locks}} (digest, name, {LOCK_COLUMNS}) SELECT %(key)s, %(name)s, "
         f"%(version)s, %(owner)s, {fence}, {{now}} + %(ttl)s, %(entries)s {source} "
-        f"WHERE {NOBODY_AHEAD}"
+        f"WHERE {NOBODY_AHEAD} {{or_skip}}"
     )
 
 
-def in_dialect(now: str, greatest: str = "greatest", **own: str) -> dict[str, str]:
+def dialect(
+    now: str, insert_new: str, or_skip: str = "", greatest: str = "greatest", least: str = "least"
+) -> dict[str, str]:
+    """A vendor's words. `insert_new` and `or_skip` surround an insert that may find its row."""
+    words = {"locks": LOCKS, "entries": ENTRIES, "now": now, "greatest": greatest, "least": least}
+    return words | {"insert_new": insert_new, "or_skip": or_skip}
+
+
+def in_words(template: str, words: dict[str, str], placeholder: str) -> str:
+    sql = template.format_map(words)
+    if placeholder == PLACEHOLDER:
+        return sql
+    return re.sub(r"%\((\w+)\)s", placeholder.format(r"\1"), sql)
+
+
+def in_dialect(words: dict[str, str], placeholder: str = PLACEHOLDER, **own: str) -> dict[str, str]:
     """The statements for a vendor, with its own added."""
-    words = {"locks": LOCKS, "entries": ENTRIES, "now": now, "greatest": greatest}
-    return {name: sql.format(**words) for name, sql in {**STATEMENTS, **own}.items()}
+    return {name: in_words(sql, words, placeholder) for name, sql in (STATEMENTS | own).items()}
 
 
 def escaped(name: str) -> str:
     return name.encode("unicode_escape").decode()
+
+
+def unescaped(stored: str) -> str:
+    return stored.encode().decode("unicode_escape")
 
 
 def digest(name: str) -> str:

@@ -5,7 +5,6 @@ A second connection to the database itself would block behind the caller's own t
 
 import math
 import os
-import re
 import shutil
 import sqlite3
 import time
@@ -22,6 +21,7 @@ from django_dlock.backends.database.sql import (
     LOCKS,
     PROMOTION,
     STILL_WAITING,
+    dialect,
     in_dialect,
     insert_lock,
 )
@@ -62,6 +62,18 @@ WHEN old.state = 'W' AND new.state = 'H' BEGIN
     UPDATE {LOCKS} SET owner = CASE new.places WHEN 0 THEN owner ELSE new.token END,
     fence = new.fence, expires = max(expires, new.expires, new.fence) WHERE digest = new.digest;
 END;
+CREATE TABLE IF NOT EXISTS django_dlock_parkedtask (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT UNIQUE, app TEXT, task_id TEXT,
+    fingerprint TEXT, debounced TEXT UNIQUE, state TEXT, since INTEGER, due INTEGER, latest INTEGER,
+    expires INTEGER, sends INTEGER, version INTEGER, runner TEXT, message BLOB
+);
+CREATE INDEX IF NOT EXISTS parked_id ON django_dlock_parkedtask (task_id);
+CREATE INDEX IF NOT EXISTS parked_due ON django_dlock_parkedtask (app, due);
+CREATE TABLE IF NOT EXISTS django_dlock_place (
+    line TEXT, task INTEGER, alias TEXT, name TEXT, tenant TEXT, shared INTEGER, places INTEGER,
+    PRIMARY KEY (line, task)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS place_task ON django_dlock_place (task);
 """
 
 #: One statement at a time, and none while the process forks.
@@ -88,18 +100,16 @@ def remove_lock_file(database: Any) -> None:
 class SQLiteConnection(Connection):
     placeholder = ":{}"
     shortest_turn = 0.0005
-    statements = {
-        name: re.sub(r"%\((\w+)\)s", r":\1", sql)
-        for name, sql in in_dialect(
-            now=NOW,
-            greatest="max",
-            insert_lock=insert_lock("INSERT OR IGNORE", "{now}", ""),
-            # The trigger "joined" changes the lock's row.
-            join_sharers=f"UPDATE {{entries}} AS e SET {PROMOTION} WHERE {STILL_WAITING} "
-            f"AND EXISTS (SELECT 1 FROM {{locks}} l WHERE {JOINABLE})",
-            read_fence="SELECT fence FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s",
-        ).items()
-    }
+    words = dialect(NOW, "INSERT OR IGNORE", greatest="max", least="min")
+    statements = in_dialect(
+        words,
+        placeholder,
+        insert_lock=insert_lock("{now}", ""),
+        # The trigger "joined" changes the lock's row.
+        join_sharers=f"UPDATE {{entries}} AS e SET {PROMOTION} WHERE {STILL_WAITING} "
+        f"AND EXISTS (SELECT 1 FROM {{locks}} l WHERE {JOINABLE})",
+        read_fence="SELECT fence FROM {locks} WHERE digest = %(digest)s AND owner = %(token)s",
+    )
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._path = lock_file(settings["NAME"])
@@ -119,7 +129,7 @@ class SQLiteConnection(Connection):
         rows = self.execute("read_fence", values).rows if inserted else []
         return rows[0][0] if rows else 0
 
-    def run(self, sql: str, values: Any = None, flush: bool = True) -> Result:
+    def run(self, sql: str, values: Any = None, flush: bool = True, replan: bool = False) -> Result:
         with mutex:
             if self._closed:  # For a fork.
                 self._open()

@@ -17,7 +17,7 @@ from django_dlock.backends import grace
 from django_dlock.core import acquire, renewer
 from django_dlock.core.grant import registry
 from django_dlock.core.settings import get_backend
-from django_dlock.integrations.markers import Marker
+from django_dlock.integrations.tasks.markers import Marker
 from django_dlock.testing import clear_locks, held_by_other
 from lab import wait_until
 from tests.backends.grace.sites import Flush, PooledStandby, Restart, Snapshot, Standby

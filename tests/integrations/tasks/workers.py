@@ -8,12 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from celery.backends.redis import RedisBackend
+from django.db import connections
 from django.test import override_settings
 
 from lab import Server, wait_until
 from tests.integrations.tasks import journal
-from tests.integrations.tasks.app import SETTINGS_VARIABLE, app
+from tests.integrations.tasks.app import RESEND_VARIABLE, SETTINGS_VARIABLE, app
 from tests.support import children, stores
+from tests.support.parking import empty_the_table
 from tests.support.servers import set_database
 
 POOLS = ["prefork", "threads", "gevent"]
@@ -30,13 +32,22 @@ class PolledResults(RedisBackend):
 
 
 class Worker(Server):
-    """A worker with this process's lock stores. `celery` overrides its Celery settings."""
+    """A worker with this process's lock stores. `celery` overrides its Celery settings.
+
+    `resend` is after how many seconds it takes a message for lost.
+    """
 
     # A worker that is killed is gone seconds sooner, but does not write its coverage.
     stop_signal = signal.SIGTERM if "COVERAGE_PROCESS_CONFIG" in os.environ else signal.SIGKILL
 
     def __init__(
-        self, pool, concurrency=4, include="tests.integrations.tasks.jobs", log="WARNING", **celery
+        self,
+        pool,
+        concurrency=4,
+        include="tests.integrations.tasks.jobs",
+        log="WARNING",
+        resend=None,
+        **celery,
     ):
         super().__init__()
         self._options = [f"--pool={pool}", f"--concurrency={concurrency}", f"--include={include}"]
@@ -45,6 +56,7 @@ class Worker(Server):
         ours["result_backend"] = app.conf.result_backend.partition("+")[2]
         self._env = {**os.environ, **children.environment(), "C_FORCE_ROOT": "1"}
         self._env[SETTINGS_VARIABLE] = json.dumps({**ours, **celery})
+        self._env[RESEND_VARIABLE] = str(resend or "")
 
     def shut_down(self):
         """As in a deploy: running tasks finish, and the others go back to the broker."""
@@ -67,18 +79,22 @@ class Worker(Server):
 
 
 @contextmanager
-def site(servers, kind, **alias):
-    """An empty broker and a lock store, for this process and the workers that it starts."""
-    app.conf.broker_url = servers.redis.url(BROKER)
+def site(servers, kind, broker=None, **alias):
+    """An empty broker, lock store and database, for this process and the workers that it starts."""
+    app.conf.broker_url = broker or servers.redis.url(BROKER)
     app.conf.journal_url = servers.redis.url(JOURNAL)
     app.conf.result_backend = f"{__name__}:PolledResults+{servers.redis.url(RESULTS)}"
     servers.redis.client(BROKER).flushdb()
     store = stores.make_store(kind, servers)
+    dlock = {**store.dlock, "default": {**store.dlock["default"], **alias}}
+    databases = {**store.databases, "default": servers.database("postgres", "locks")}
+    if kind in stores.SQL:
+        databases, dlock["default"]["OPTIONS"] = {"default": store.databases["locks"]}, {}
     with ExitStack() as stack:
-        for name, entry in store.databases.items():
+        for name, entry in databases.items():
+            stack.callback(set_database, name, connections.settings.get(name))
             set_database(name, entry)
-            stack.callback(set_database, name, None)
-        dlock = {"default": {**store.dlock["default"], **alias}}
         stack.enter_context(override_settings(DLOCK=dlock))
         store.wipe()
+        empty_the_table()
         yield store

@@ -67,6 +67,11 @@ class Marker(User):
             logger.warning("Sending %s without a check for duplicates: %s", self._source, error)
         return None
 
+    def pass_to(self, successor: Marker) -> Marker:
+        """For the call with which a running task schedules its next run."""
+        successor._grant, self._grant, self._ours = self._grant, None, False
+        return successor
+
     def confirm(self, ttl: float) -> None:
         """The message has been sent."""
         self._ours = False
@@ -107,6 +112,13 @@ class Marker(User):
     def _stop_renewing(self) -> Bid | None:
         grant, self._grant = self._grant, None
         return grant.hand_on() if grant else None
+
+
+def task_with_marker(using: str, name: str) -> str:
+    """Its id, or "" if no call has been sent."""
+    records = get_backend(using).read(name).values()
+    holders = (Holder.parse(entry.holder) for record in records for entry in record.entries)
+    return next((holder.task_id for holder in holders), "")
 
 
 def free_markers(using: str, task_ids: Collection[str], name: str | None = None) -> None:

@@ -3,8 +3,7 @@
 The worker may keep the traceback, and with it the lease, which would then be renewed for ever.
 """
 
-import functools
-from typing import Any
+from celery.exceptions import Retry, SoftTimeLimitExceeded
 
 from django_dlock.core.grant import registry
 from django_dlock.core.holder import Holder
@@ -12,16 +11,9 @@ from django_dlock.core.lease import Lease
 from django_dlock.runtime.flows import run
 
 
-@functools.cache
-def watch() -> None:
-    from celery.exceptions import Retry, SoftTimeLimitExceeded
-    from celery.signals import task_postrun
-
-    def after_task(task_id: str, retval: Any, **_: Any) -> None:
-        if isinstance(retval.exc if isinstance(retval, Retry) else retval, SoftTimeLimitExceeded):
-            _free_locks_of(task_id)
-
-    task_postrun.connect(after_task, weak=False)
+def free_locks_if_timed_out(task_id: str, outcome: object) -> None:
+    if isinstance(outcome.exc if isinstance(outcome, Retry) else outcome, SoftTimeLimitExceeded):
+        _free_locks_of(task_id)
 
 
 def _free_locks_of(task_id: str) -> None:

@@ -1,0 +1,1 @@
+"""Celery tasks. Only `current` and `markers` can be imported without Celery."""
