@@ -4,7 +4,6 @@ import os
 import platform
 import re
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -55,23 +54,19 @@ class Report:
         self.rows.append(row)
         print(" | ".join(row.cells()).replace("**", ""), flush=True)
 
-    def write(self, servers: str) -> None:
+    def write(self, section: str, versions: str) -> None:
         comparisons = [row for row in self.rows if isinstance(row, Comparison)]
         facts = [row for row in self.rows if isinstance(row, Fact)]
-        packages = ("Django", "redis", "django-redis", "python-redis-lock", "pottery")
-        packages += ("django-db-mutex", "django-pglock", "psycopg")
-        text = (
-            f"Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}) with "
-            f"Python {platform.python_version()}, {servers}, "
-            f"{', '.join(f'{name} {version(name)}' for name in packages)}.\n\n"
-            + _table(["case", "ours", "beside", "theirs", "ratio", "target"], comparisons)
-            + "\n"
-            + _table(["case", "result", "target"], facts)
-        )
+        machine = f"{os.cpu_count()} cores ({platform.machine()}, {platform.system()})"
+        parts = [f"Measured on {machine} with Python {platform.python_version()}, {versions}.\n"]
+        if comparisons:
+            heads = ["case", "ours", "beside", "theirs", "ratio", "target"]
+            parts.append(_table(heads, comparisons))
+            _chart([r for r in comparisons if r.target and not r.peer_name.startswith("our ")])
+        parts.append(_table(["case", "result", "target"], facts))
         page = DOCS / "benchmarks.md"
-        marked = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end -->)", re.DOTALL)
-        page.write_text(marked.sub(lambda _: text, page.read_text()))
-        _chart([row for row in comparisons if row.target and not row.peer_name.startswith("our ")])
+        marked = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+        page.write_text(marked.sub(lambda _: "\n".join(parts), page.read_text()))
 
 
 def _table(head: list[str], rows: list[Comparison] | list[Fact]) -> str:

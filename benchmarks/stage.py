@@ -23,6 +23,8 @@ DJANGOS_APPS = ("django.contrib.contenttypes", "django.contrib.auth", "django.co
 class Stage:
     redis: list[Redis]
     postgres: Postgres
+    #: Ends with the run.
+    stack: ExitStack
 
 
 def _cache(url: str) -> dict[str, str]:
@@ -82,4 +84,4 @@ def stage() -> Iterator[Stage]:
             call_command("migrate", database=alias, verbosity=0)
         with ThreadPoolExecutor() as threads:  # A new Redis pauses once, which is not to be timed.
             list(threads.map(_take_a_lock, ("default", *members)))
-        yield Stage(redis, postgres)
+        yield Stage(redis, postgres, stack)

@@ -16,6 +16,7 @@ from django_dlock.core.listing import LockInfo, force_release, revoke
 from django_dlock.display import printable
 from django_dlock.errors import LockUnavailable
 from django_dlock.models import Lock
+from django_dlock.parking.listing import ParkedInfo
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def perform(request: HttpRequest, action: Action, locks: list[LockInfo]) -> None
         for info in locks:
             if action.operation(info):
                 done += 1
-                _log(request, info, action.logged % {"holder": f"{info.holder} ({info.fence})"})
+                log(request, info, action.logged % {"holder": f"{info.holder} ({info.fence})"})
             else:
                 gone += 1
     except LockUnavailable as error:
@@ -84,7 +85,7 @@ def history(lock_id: str) -> Any:
     return entries.filter(object_id=lock_id).select_related("user")
 
 
-def _log(request: Any, info: LockInfo, message: str) -> None:
+def log(request: Any, info: LockInfo | ParkedInfo, message: str) -> None:
     LogEntry.objects.create(
         user_id=request.user.pk,
         content_type=get_content_type_for_model(Lock),

@@ -13,7 +13,7 @@ from django.urls import URLPattern, path, re_path, reverse
 from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
-from django_dlock.admin import changelist, columns
+from django_dlock.admin import changelist, columns, parked
 from django_dlock.admin.actions import ACTIONS, Action, history, perform, report_gone
 from django_dlock.admin.changelist import Row
 from django_dlock.admin.visibility import listing_for, may_see_history, object_id
@@ -64,6 +64,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return [
             path("", guard(self.changelist_view), name=name("changelist")),
             re_path(r"^(\w+)/change/$", guard(self.detail_view), name=name("change")),
+            re_path(r"^(\w+)/discard/$", guard(self.discard_view), name=name("discard")),
             *(
                 path(f"{each.slug}/", guard(self.action_view), {"action": each}, name(each.slug))
                 for each in ACTIONS
@@ -72,7 +73,7 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {**self._context(request), "title": _("Held locks"), **(extra_context or {})}
-        return super().changelist_view(request, context)
+        return super().changelist_view(request, context | parked.section(request))
 
     def detail_view(self, request: HttpRequest, lock_id: str) -> HttpResponse:
         context = self._context(request)
@@ -83,8 +84,10 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             (columns.who(each.holder), display.MODES[each.mode], display.duration(each.waiting_for))
             for each in (locks[0].queue if locks else ())
         ]
-        title = rows[0].name if rows else logged[0].object_repr if logged else _("Not held")
         context.update(columns.table(rows), queue=queue, history=logged)
+        context.update(parked.section(request, lock_id))
+        names = [row.name for row in (*rows, *context["parked"])]
+        title = names[0] if names else logged[0].object_repr if logged else _("Not held")
         return self._page(request, "detail.html", title, context)
 
     def action_view(self, request: HttpRequest, action: Action) -> HttpResponse:
@@ -103,6 +106,21 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             rows = [Row(info, self.admin_site.name) for info in locks]
             context.update(columns.table(rows), action=action)
             return self._page(request, "confirm.html", action.title, context)
+        return HttpResponseRedirect(context["list_url"])
+
+    def discard_view(self, request: HttpRequest, lock_id: str) -> HttpResponse:
+        if not self.has_release_permission(request):
+            raise PermissionDenied
+        context = self._context(request) | parked.section(request, lock_id)
+        if failure := context.get("parked_failure"):
+            messages.error(request, failure)
+        elif not context["parked"]:
+            messages.warning(request, _("No tasks are parked behind this name any more."))
+        elif (last := request.POST.get("last", "")).isdecimal() and len(last) < 19:
+            parked.discard_shown(request, context["parked"], int(last))
+        else:
+            context["last"] = str(max(row.info.last for row in context["parked"]))
+            return self._page(request, "discard.html", _("Discard parked tasks"), context)
         return HttpResponseRedirect(context["list_url"])
 
     def _context(self, request: HttpRequest) -> dict[str, Any]:

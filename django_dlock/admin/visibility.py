@@ -6,6 +6,7 @@ from typing import Any
 from django_dlock.backends.database.sql import digest
 from django_dlock.core.listing import Listing, LockInfo, list_locks
 from django_dlock.core.scopes import tenant_schema
+from django_dlock.parking.listing import ParkedInfo, list_parked
 
 NAME_DIGITS = 32
 
@@ -21,7 +22,19 @@ def listing_for(request: Any) -> Listing:
     return found
 
 
-def object_id(info: LockInfo) -> str:
+def parked_for(request: Any) -> list[ParkedInfo]:
+    listing, schema = listing_for(request), tenant_schema()
+    parked = list_parked(listing.scopes)
+    if _is_in_tenant(listing):
+        return [
+            each
+            for each in parked
+            if listing.scopes.get(each.using) or (schema and each.tenant == schema)
+        ]
+    return parked
+
+
+def object_id(info: LockInfo | ParkedInfo) -> str:
     """Names the lock in URLs and in the admin's log. The name itself may be too long for either."""
     return digest(f"{info.using}\0{info.name}")[:NAME_DIGITS] + _scope_digits(info.scope)
 

@@ -1,5 +1,6 @@
 """What operators see of parked tasks, and discarding them. No message is read here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from django.core.exceptions import ImproperlyConfigured
@@ -38,8 +39,8 @@ class ParkedInfo:
     last: int
 
 
-def list_parked() -> list[ParkedInfo]:
-    """By alias and name."""
+def list_parked(scopes: Mapping[str, str] | None = None) -> list[ParkedInfo]:
+    """By alias and name. `scopes` are the caller's tenants, as in a listing of locks."""
     try:
         summary = query(SUMMARY).rows
     except ImproperlyConfigured:  # Without its tables, a project has parked nothing.
@@ -51,6 +52,8 @@ def list_parked() -> list[ParkedInfo]:
         found.append(
             ParkedInfo(name, unescaped(alias), scope, unescaped(tenant), count, oldest, last)
         )
+    if scopes and any(scopes.values()):
+        found = [info for info in found if info.scope == scopes.get(info.using)]
     return sorted(found, key=lambda info: (info.using, info.scope, info.name, info.tenant))
 
 

@@ -15,8 +15,10 @@ CSRF = "x" * 32
 
 @pytest.fixture
 def open_site(make_project, new_database):
-    def open_site(**alias):
-        site = make_project("tenants", "docs/tenants.md", DATABASE=new_database, ALIAS=alias)
+    def open_site(broker=None, **alias):
+        site = make_project(
+            "tenants", "docs/tenants.md", DATABASE=new_database, ALIAS=alias, BROKER=broker
+        )
         site.manage("makemigrations", "customers", "shop")
         site.manage("migrate_schemas")
         site.cookies = site.call("till.open_shops", STOCK)
@@ -78,3 +80,13 @@ def test_without_a_scope_names_are_shared_but_admins_are_not(open_site):
     site = open_site(SCOPE=None)
     check_that_admins_keep_to_their_own(site)
     assert site.request("GET", "/look/north-job", Host="south").status == 409
+
+
+@pytest.mark.parametrize("alias", [{}, {"SCOPE": None}], ids=["with a scope", "without"])
+def test_equal_unique_calls_of_two_tenants_are_parked_and_run_each_in_its_schema(
+    open_site, servers, alias
+):
+    servers.redis.client(3).flushdb()
+    site = open_site(servers.redis.url(3), **alias)
+    site.start("shell", "--command", "import jobs; jobs.work()")
+    assert site.call("jobs.restock_everywhere", list(STOCK)) == {"north": 31, "south": 41}

@@ -17,12 +17,14 @@ def parked_behind(name):
     return sum(info.tasks for info in list_parked() if info.name == name)
 
 
-def until_parked(name, count=1):
+def until_parked(name, count=1, patience=40):
     """Until so many have come to rest, and not only taken their places."""
     statement = f"SELECT count(*) FROM {PLACES} JOIN {rows.TASKS} ON id = task WHERE state = 'P' "
     statement += "AND line = %(line)s"
     line = Line("default", name).digest
-    wait_until(lambda: query(statement, line=line).rows[0][0] == count, f"{count} to be parked", 40)
+    wait_until(
+        lambda: query(statement, line=line).rows[0][0] == count, f"{count} to be parked", patience
+    )
 
 
 def park(*names, shared=False, limit=1, using="default", scope="", message=b""):

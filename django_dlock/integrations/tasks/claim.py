@@ -75,7 +75,7 @@ class Claim:
     def end(self) -> None:
         """The task has an outcome, even if it never came as far as its lock."""
         if self._origin and (token := self.waiting or self._started) and not self.is_double:
-            rows.end(token, receipt_time(self._task.app), self._origin.version)
+            patiently(rows.end, token, receipt_time(self._task.app), self._origin.version)
 
     def _look_up_row(self, origin: Origin) -> None:
         row = rows.by_token(origin.token)

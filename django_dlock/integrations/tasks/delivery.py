@@ -85,16 +85,16 @@ class Delivery:
         self._stop_if_double()
 
     def end(self, has_outcome: bool) -> None:
-        """Its locks are free. Whatever fails here is made up for by the next look."""
+        """Its locks are free. A hand-off that fails is made up for by the next look."""
         try:
-            if has_outcome and not self._parked:
-                self._claim.end()
-            if not self._store_failed:
-                for line in {*self._claim.lines, *(place.line for place in self._places)}:
-                    if self._parked or line in self._claim.lines or line.flag_left():
-                        advance(self._task.app, line)
+            for line in {*self._claim.lines, *(place.line for place in self._places)}:
+                has_line = self._parked or line in self._claim.lines
+                if not self._store_failed and (has_line or line.flag_left()):
+                    advance(self._task.app, line)
         except Exception as error:
             logger.warning("Could not send the next parked task yet: %r", error)
+        if has_outcome and not self._parked:
+            self._claim.end()
 
     def _stop_if_double(self) -> None:
         if self.is_double:

@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -21,17 +20,16 @@ from django_dlock.core.lease import Lease
 from django_dlock.core.listing import LockInfo, force_release, list_locks, revoke
 from django_dlock.core.options import DEFAULT, check_options
 from django_dlock.core.settings import get_backend
-from django_dlock.errors import LockError, LockLost
+from django_dlock.errors import LockError, LockLost, LockUnavailable
 from django_dlock.integrations.call import command_error
+from django_dlock.management import output
 from django_dlock.management.first_migration import migrate_lock_tables
 from django_dlock.management.supervisor import supervise
+from django_dlock.parking.listing import discard, list_parked
 from django_dlock.runtime.flows import run
 
 #: Exit statuses, from sysexits.h where it has one.
 EXIT_USAGE, EXIT_LOST, EXIT_MISCONFIGURED, EXIT_INTERRUPTED = 2, 70, 78, 130
-HEADINGS = ("SCOPE", "NAME", "ALIAS", "MODE", "HELD", "LEFT", "WAITERS", "FENCE", "STATE", "HOLDER")
-#: A longer cell pushes its own row out, and not every row.
-WIDEST_COLUMN = 48
 #: The name for deploys. It makes the lock tables, and by default it waits for as long as it takes.
 MIGRATE = "migrate"
 
@@ -62,9 +60,15 @@ class Command(BaseCommand):
                 parser.add_argument(applied_by_django, help=argparse.SUPPRESS)
             return parser
 
-        listing = action("list", "Show the held locks.")
+        listing = action("list", "Show the held locks and the parked tasks.")
         listing.add_argument("--json", action="store_true", help="Print JSON, with the queues.")
         listing.add_argument("--scope", metavar="TENANT", help="Only this tenant's locks.")
+        listing.add_argument("--parked", action="store_true", help="Only the parked tasks.")
+
+        discarding = action("discard", "Discard the Celery tasks that are parked behind a name.")
+        discarding.add_argument("name", metavar="NAME")
+        discarding.add_argument("--scope", metavar="TENANT", help="The tenant whose name it is.")
+        discarding.add_argument("--noinput", "--no-input", action="store_true", help="Do not ask.")
 
         for name, summary in (
             ("revoke", "Stop renewing a lock. It is free once its holder lets go or runs out."),
@@ -103,14 +107,43 @@ class Command(BaseCommand):
             raise SystemExit(EXIT_INTERRUPTED) from None
 
     def _list(self, using: str | None, **options: Any) -> None:
-        locks, failures, *_ = list_locks(using, scope=options["scope"])
+        locks, failures, _, scopes = list_locks(using, scope=options["scope"])
+        try:
+            parked = [info for info in list_parked(scopes) if using in (None, info.using)]
+        except LockUnavailable as error:
+            if options["parked"]:
+                raise
+            self.stderr.write(display.printable(f"The parked tasks cannot be read. {error}"))
+            parked = []
         if options["json"]:
-            self.stdout.write(json.dumps([_as_json(info) for info in locks], indent=2))
-        elif locks:
-            self.stdout.write(_table(locks))
-        elif not failures:
-            self.stdout.write("No locks are held.")
+            shown = output.parked_json(parked) if options["parked"] else output.json(locks, parked)
+            self.stdout.write(json.dumps(shown, indent=2))
+        elif options["parked"]:
+            self.stdout.write(output.parked_table(parked) if parked else "No tasks are parked.")
+        else:
+            if locks or not failures:
+                self.stdout.write(output.table(locks) if locks else "No locks are held.")
+            if parked:
+                self.stdout.write(f"\n{output.parked_table(parked)}")
         self._report(failures)
+
+    def _discard(self, name: str, using: str | None, scope: str | None, **options: Any) -> None:
+        scopes = list_locks(using, name, scope).scopes
+        parked = [
+            info
+            for info in list_parked(scopes)
+            if (info.name, info.scope) == (name, scopes.get(info.using, ""))
+            and using in (None, info.using)
+        ]
+        if not parked:
+            raise CommandError(f"No tasks are parked behind {name!r}.")
+        if not options["noinput"]:
+            self.stdout.write(output.parked_table(parked))
+            self.stdout.write("These tasks will never run. Type 'yes' to discard them: ", ending="")
+            self.stdout.flush()
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise CommandError("Nothing was discarded.")
+        self.stdout.write(f"Tasks discarded: {sum(map(discard, parked))}.")
 
     def _revoke(self, **options: Any) -> None:
         self._end(revoke, "Revoked {}. It is free once the holder lets go or runs out.", **options)
@@ -178,23 +211,3 @@ def _runnable(command: list[str]) -> list[str]:
     program = command[0]
     is_script = program.endswith(".py") and os.path.isfile(program) and not shutil.which(program)
     return [sys.executable, *command] if is_script else command
-
-
-def _as_json(info: LockInfo) -> dict[str, Any]:
-    derived = {name: getattr(info, name) for name in ("waiters", *display.STATES)}
-    return {**asdict(info), **derived}
-
-
-def _table(locks: list[LockInfo]) -> str:
-    first = 0 if any(info.scope for info in locks) else 1
-    rows = [list(map(display.printable, row[first:])) for row in (HEADINGS, *map(_row, locks))]
-    widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
-
-
-def _row(info: LockInfo) -> tuple[object, ...]:
-    times = display.duration(info.held_for), display.duration(info.remaining)
-    state = ", ".join(display.states(info).values()).lower() or "-"
-    mode = display.mode(info).lower()
-    where = info.scope or "-", info.name, info.using
-    return *where, mode, *times, info.waiters, info.fence, state, info.holder

@@ -1,8 +1,11 @@
+import copy
 import uuid
 
 import django
 import pytest
-from celery import Celery
+from celery import Celery, signals
+from celery.worker.request import Request
+from kombu.serialization import prepare_accept_content
 
 collect_ignore = [] if django.VERSION >= (6, 0) else ["test_django_tasks.py"]
 
@@ -23,6 +26,16 @@ def app(key):
             with app.connection() as connection, connection.SimpleQueue(name) as queue:
                 return [queue.get_nowait() for _ in range(queue.qsize())]
 
-        app.sent = sent
+        def deliver(message, redelivered=False):
+            """Run a message here as a worker would."""
+            message = copy.copy(message)
+            message.headers = copy.deepcopy(message.headers)
+            message.delivery_info = {**message.delivery_info, "redelivered": redelivered}
+            message.accept = prepare_accept_content(app.conf.accept_content)
+            request = Request(message, app=app)
+            signals.task_received.send(None, request=request)
+            request.execute()
+
+        app.sent, app.deliver = sent, deliver
         app.finalize()
         yield app

@@ -31,6 +31,12 @@ def _report_retry(sender, request, **_):
         journal.note(f"retried:{request.id}")
 
 
+@signals.task_received.connect
+def _report_delivery(sender, request, **_):
+    if sender.app is app:
+        journal.note(f"delivered:{request.id}", request.argsrepr)
+
+
 @signals.task_revoked.connect
 def _report_discard(sender, request, **_):
     if sender.app is app:
@@ -82,6 +88,24 @@ def locked(key, pause=False, extra=None):
 @distributed_lock("{key}")
 def append(previous, key):
     return [*previous, key]
+
+
+@task()
+@distributed_lock("{key}", limit=2)
+def one_of_two(key):
+    return work(key, pause=True)
+
+
+@task()
+@distributed_lock("{key}", shared=True)
+def reading(key):
+    return work(key, pause=True)
+
+
+@task()
+@distributed_lock(lambda key, names: names)
+def with_names(key, names):
+    return work(key)
 
 
 @task()
@@ -215,6 +239,17 @@ def turn(batch, key, number, seconds, dies=False):
     journal.note(batch, [key, number, begun, time.monotonic()])
 
 
+def _count_run(key, number):
+    journal.note(f"started:{key}", number)
+    time.sleep(0.02)
+    journal.note(f"finished:{key}", number)
+
+
+_counted = distributed_lock("{key}", ttl=SHORT_TTL)(_count_run)
+acked_early = task(name="acked_early", ignore_result=True)(_counted)
+acked_late = task(name="acked_late", ignore_result=True, acks_late=True)(_counted)
+
+
 @task(base=UniqueTask)
 def unique(key, pause=False):
     return work(key, pause)
@@ -241,6 +276,23 @@ def unique_by_arguments(key, extra):
 @distributed_lock("{key}", on_busy="skip")
 def unique_and_skipping(key):
     return work(key)
+
+
+@task(base=UniqueTask, bind=True, unique_until="finish")
+def scheduling_itself(self, key):
+    return work(key) == 1 and [self.apply_async([key], countdown=1).id for _ in range(2)]
+
+
+@task(base=UniqueTask, unique_key="{key}", debounce=0.1)
+def debounced(key, value):
+    journal.note(key, value)
+    return value
+
+
+@task(base=UniqueTask, unique_key="{key}", debounce=0.1, debounce_max=0.3, ignore_result=True)
+@distributed_lock("{key}")
+def debounced_at_most(key, value):
+    journal.note(key, value)
 
 
 def _retry_once(self, key, then=None):

@@ -7,6 +7,8 @@ from celery import chain, chord
 from celery.exceptions import TaskRevokedError
 
 from django_dlock import LockBusy, distributed_lock, held_locks
+from django_dlock.core.tables import query
+from django_dlock.parking.rows import TASKS
 from lab import wait_until
 from tests.integrations.tasks import jobs, journal
 from tests.integrations.tasks.app import app
@@ -14,6 +16,7 @@ from tests.integrations.tasks.journal import outcome
 from tests.integrations.tasks.workers import Worker, site
 from tests.support.children import in_thread
 from tests.support.locks import is_free, until_waiting
+from tests.support.parking import parked_behind
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,14 +25,14 @@ def worker(servers):
         yield worker
 
 
-def until_retried(result, count=1):
-    journal.until(f"retried:{result.id}", count)
+def until_retried(result):
+    journal.until(f"retried:{result.id}")
 
 
 def test_a_busy_task_comes_back_under_its_id_although_it_has_no_retries(key):
     with distributed_lock(key):
         result = jobs.locked.delay(key)
-        until_retried(result, 2)
+        until_retried(result)
         assert result.state == "RETRY"
         assert (type(result.result), result.result.name) == (LockBusy, key)
         assert journal.read(key) == []
@@ -47,22 +50,22 @@ def test_a_task_sent_by_name_is_locked_too(key):
 def test_a_task_sent_with_another_serializer_than_its_own_comes_back(key):
     with distributed_lock(key):
         result = jobs.locked.apply_async([key], {"extra": Fraction(1, 3)}, serializer="pickle")
-        until_retried(result, 2)
+        until_retried(result)
     assert outcome(result) == 1
 
 
 def test_a_task_sent_to_ignore_its_result_stores_nothing_while_it_comes_back(key):
     with distributed_lock(key):
         result = jobs.locked.apply_async([key], ignore_result=True)
-        until_retried(result, 2)
+        until_retried(result)
         assert app.AsyncResult(result.id).state == "PENDING"
     journal.until(key)
 
 
-def test_five_refusals_leave_an_automatic_retry_for_a_real_failure(key):
+def test_a_refusal_leaves_an_automatic_retry_for_a_real_failure(key):
     with distributed_lock(key):
         result = jobs.failing_once.delay(key)
-        until_retried(result, 5)
+        until_retried(result)
     assert outcome(result) == {"retries": 1, "headers": {}}
 
 
@@ -98,7 +101,7 @@ def test_a_chain_goes_on_after_a_link_that_had_to_come_back(key):
 def test_a_chord_keeps_its_order_when_a_member_had_to_come_back(key):
     with distributed_lock(key):
         result = chord([jobs.append.s([], key), jobs.plain.s("last")], jobs.plain.s()).delay()
-        until_retried(result.parent.results[0], 2)
+        until_retried(result.parent.results[0])
     assert outcome(result) == [[key], "last"]
 
 
@@ -135,7 +138,7 @@ def test_a_task_gives_back_its_outer_lock_while_the_inner_one_is_busy(key):
         result = jobs.stacked.delay(key)
         until_retried(result)
         with distributed_lock(f"{key}:outer"):
-            until_retried(result, len(journal.read(f"retried:{result.id}")) + 2)
+            assert parked_behind(f"{key}:outer") == parked_behind(f"{key}:inner") == 1
     assert outcome(result) == 0
     assert journal.read(key) == [result.id]
 
@@ -165,7 +168,7 @@ def test_a_second_delivery_stores_nothing_and_runs_after_the_first(key, task):
     journal.until(key)
     # It pauses too, since the first frees the lock before it stores its result.
     task.apply_async([key], {"pause": True}, task_id=result.id)
-    journal.until(f"ended:{result.id}", 2)
+    journal.until(f"ended:{result.id}")
     assert result.state == "PENDING"
     assert len(journal.read(key)) == 1
     journal.let_through(key)
@@ -184,8 +187,8 @@ def test_a_second_delivery_is_not_skipped_when_it_meets_a_third_party(key):
     journal.let_through(key)
     with third.result():
         journal.until_succeeded(result)
-        ends = journal.until(f"ended:{result.id}", len(journal.read(f"ended:{result.id}")) + 2)
-        assert ends.count("SUCCESS") == 1
+        query(f"UPDATE {TASKS} SET due = 0 WHERE state = 'P'")  # It is sent although it is busy.
+        assert journal.until(f"ended:{result.id}", 3) == ["IGNORED", "SUCCESS", "IGNORED"]
     journal.until(key, 2)
 
 

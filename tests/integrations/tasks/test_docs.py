@@ -11,7 +11,7 @@ from tests.integrations.tasks.journal import outcome
 from tests.integrations.tasks.samples import load, samples
 from tests.integrations.tasks.workers import Worker, site
 
-CELERY_SAMPLES = ["Lock a task", "Scheduled jobs", "Keep duplicates out of the queue"]
+CELERY_SAMPLES = ["Lock a task", "Scheduled jobs", "Keep duplicates out of the queue", "Debounce"]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,14 @@ def test_the_unique_task_is_queued_once(modules):
         result = reindex.delay(7, "price")
         assert reindex.delay(7, "stock") == result
     assert outcome(result) is None
+
+
+def test_the_debounced_task_is_queued_once(modules):
+    rebuild = app.tasks[modules["Debounce"].rebuild_feed.name]
+    result = rebuild.delay(7, "post")
+    assert rebuild.delay(7, "like") == rebuild.queued(7) == result
+    result.revoke()
+    assert rebuild.queued(7) is None
 
 
 def test_the_command_is_locked_by_its_argument(tmp_path, monkeypatch, memory_store):

@@ -22,7 +22,7 @@ def test_each_task_runs_once_and_none_overlaps_another_of_its_key(servers, pool,
         until_idle(servers)
         assert batch.numbers() == list(range(500))
         assert batch.overlaps() == []
-        assert batch.come_backs() > 0
+        assert 500 < batch.deliveries() <= 500 * 2.1
         assert held_locks() == []
 
 

@@ -6,9 +6,8 @@ from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from django_dlock import LockLost, distributed_lock, held_locks
 from lab import wait_until
 from tests.integrations.tasks import jobs, journal
-from tests.integrations.tasks.app import app
 from tests.integrations.tasks.journal import outcome
-from tests.integrations.tasks.workers import POOLS, Worker, site
+from tests.integrations.tasks.workers import POOLS, Worker, restore_unacknowledged, site
 from tests.support.locks import is_free, until_free
 from tests.support.stores import MAIN
 
@@ -75,7 +74,6 @@ def test_the_task_of_a_killed_worker_meets_its_own_lock_and_runs_after_it(server
         result = jobs.acking_late.delay(key, pause=True)
         journal.until(key)
         worker.kill()
-        # What the broker does when the visibility timeout is over.
         restore_unacknowledged()
         journal.let_through(key)
         worker.start()
@@ -84,18 +82,11 @@ def test_the_task_of_a_killed_worker_meets_its_own_lock_and_runs_after_it(server
         assert journal.read(f"ended:{result.id}")[-1] == "SUCCESS"
 
 
-def restore_unacknowledged():
-    with app.connection() as connection:
-        qos = connection.default_channel.qos
-        for tag in connection.default_channel.client.hkeys(qos.unacked_key):
-            qos.restore_by_tag(tag)
-
-
-def test_a_task_that_waits_to_come_back_survives_a_deploy(servers, key):
+def test_a_parked_task_survives_a_deploy(servers, key):
     with site(servers, "redis"), Worker("prefork", 2) as worker:
         with distributed_lock(key):
             result = jobs.locked.delay(key)
-            journal.until(f"retried:{result.id}", 3)
+            journal.until(f"retried:{result.id}")
             worker.shut_down()
         worker.start()
         assert outcome(result) == 1

@@ -3,10 +3,11 @@
 import asyncio
 import pickle
 import threading
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from celery import Celery, beat
+from celery import Celery, Task, beat
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.result import AsyncResult
 from celery.signals import before_task_publish
@@ -185,6 +186,34 @@ class TestSending:
         }
         unique(**declared.get(form, {})).apply_async([1], **({"expires": sent} if sent else {}))
         until_no_marker()
+
+    @pytest.mark.parametrize("form", ["countdown", "eta"])
+    def test_a_marker_outlasts_a_countdown_beyond_unique_for(self, unique, form):
+        later = {"countdown": 600, "eta": datetime.now(UTC) + timedelta(seconds=600)}
+        unique(unique_for=1).apply_async([1], **{form: later[form]})
+        assert 590 < held_locks()[0].remaining <= 601
+
+    def test_queued_sends_nothing_and_finds_what_a_call_would_join(self, app, unique):
+        task = unique()
+        assert (task.queued(1), app.sent(), held_locks()) == (None, [], [])
+        result = task.delay(1)
+        assert (task.queued(account=1), task.queued(2)) == (result, None)
+        with pytest.raises(TypeError, match="account"):
+            task.queued()
+
+    def test_revoke_takes_a_uuid(self, app, unique):
+        app.control.revoke(uuid.UUID(unique().delay(1).id))
+        assert held_locks() == []
+
+    def test_it_has_the_task_class_of_its_app(self):
+        class Own(Task):
+            def apply_async(self, args, *more, **options):
+                sent.append(args)
+                return super().apply_async(args, *more, **options)
+
+        sent, app = [], Celery(broker="memory://", task_cls=Own, set_as_current=False)
+        task = app.task(shared=False, base=UniqueTask)(report)
+        assert (task.delay(1), sent) == (task.delay(1), [(1,)])
 
     def test_a_call_that_others_wait_for_is_always_sent(self, app, unique):
         task = unique()

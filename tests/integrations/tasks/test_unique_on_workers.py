@@ -1,5 +1,7 @@
 """`UniqueTask` from the call to the end of the run."""
 
+import time
+
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
@@ -46,10 +48,10 @@ def test_a_hundred_triggers_during_a_run_give_exactly_one_more_run(key):
     def trigger(times):
         return {jobs.unique_and_locked.delay(key).id for _ in range(times)}
 
-    # Each round races with the queued task, which finds the lock busy and sends itself again.
-    for come_backs in range(3):
-        journal.until(f"retried:{second.id}", come_backs)
-        threads = [in_thread(trigger, 11) for _ in range(3)]
+    # The first round races with the queued task, which finds the lock busy and is parked.
+    for times_parked in range(2):
+        journal.until(f"retried:{second.id}", times_parked)
+        threads = [in_thread(trigger, 17) for _ in range(3)]
         assert [thread.result(30) for thread in threads] == [{second.id}] * 3
     journal.let_through(key)
     until_ended(second)
@@ -111,7 +113,7 @@ def test_arguments_that_the_broker_changes_keep_their_marker_while_the_task_come
     arguments = {"key": key, "extra": {1: "becomes the key '1'"}}
     with distributed_lock(key):
         result = jobs.unique_by_arguments.delay(**arguments)
-        journal.until(f"retried:{result.id}", 2)
+        journal.until(f"retried:{result.id}")
         assert jobs.unique_by_arguments.delay(**arguments).id == result.id
     until_ended(result)
     assert markers(key) == []
@@ -164,3 +166,25 @@ def test_a_task_that_expires_while_it_is_refused_leaves_no_marker(key):
         result = jobs.unique_and_locked.apply_async([key], expires=0.3)
         journal.until(f"discarded:{result.id}")
     assert markers(key) == []
+
+
+def test_until_finish_a_task_can_schedule_its_own_next_run_once(key):
+    first, again = outcome(jobs.scheduling_itself.delay(key))
+    assert [first, again] == journal.until(key, 2)[1:] * 2
+
+
+def test_a_burst_of_debounced_calls_runs_once_with_the_last_arguments(key):
+    results = [jobs.debounced.apply_async([key, n], countdown=600) for n in range(20)]
+    assert jobs.debounced.queued(key, None) == results[0]
+    results.append(jobs.debounced.delay(key, "last"))
+    assert {result.id for result in results} == {results[0].id}
+    assert (outcome(results[0]), journal.read(key)) == ("last", ["last"])
+    assert jobs.debounced.queued(key, None) is None
+
+
+def test_calls_that_never_stop_are_run_by_debounce_max_and_the_last_is_not_lost(key):
+    number, give_up = 0, time.monotonic() + journal.PATIENCE
+    while len(journal.read(key)) < 2 and time.monotonic() < give_up:
+        jobs.debounced_at_most.apply_async([key, number := number + 1], countdown=600)
+    assert len(journal.read(key)) >= 2
+    wait_until(lambda: number in journal.read(key), "the last call to run")

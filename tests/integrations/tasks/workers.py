@@ -34,7 +34,7 @@ class PolledResults(RedisBackend):
 class Worker(Server):
     """A worker with this process's lock stores. `celery` overrides its Celery settings.
 
-    `resend` is after how many seconds it takes a message for lost.
+    `resend` is after how many seconds it takes a message for lost. `settings` are Django's.
     """
 
     # A worker that is killed is gone seconds sooner, but does not write its coverage.
@@ -47,6 +47,7 @@ class Worker(Server):
         include="tests.integrations.tasks.jobs",
         log="WARNING",
         resend=None,
+        settings=None,
         **celery,
     ):
         super().__init__()
@@ -54,7 +55,7 @@ class Worker(Server):
         self._options += [f"--loglevel={log}", f"--hostname={self.port}@tests"]
         ours = {name: app.conf[name] for name in ("broker_url", "journal_url")}
         ours["result_backend"] = app.conf.result_backend.partition("+")[2]
-        self._env = {**os.environ, **children.environment(), "C_FORCE_ROOT": "1"}
+        self._env = {**os.environ, **children.environment(**settings or {}), "C_FORCE_ROOT": "1"}
         self._env[SETTINGS_VARIABLE] = json.dumps({**ours, **celery})
         self._env[RESEND_VARIABLE] = str(resend or "")
 
@@ -76,6 +77,14 @@ class Worker(Server):
 
     def _is_ready(self):
         return journal.client().lpop(f"ready:{self.port}@tests")
+
+
+def restore_unacknowledged():
+    """What the Redis broker does when the visibility timeout is over."""
+    with app.connection() as connection:
+        qos = connection.default_channel.qos
+        for tag in connection.default_channel.client.hkeys(qos.unacked_key):
+            qos.restore_by_tag(tag)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ STATIC_URL = "/static/"
 SHARED_APPS = documented.SHARED_APPS
 TENANT_APPS = ["shop", *(f"django.contrib.{app}" for app in ("admin", "auth", "sessions"))]
 INSTALLED_APPS = [*SHARED_APPS, *TENANT_APPS, "django.contrib.messages"]
+BROKER = given.get("BROKER")
 TENANT_MODEL, TENANT_DOMAIN_MODEL = "customers.Tenant", "customers.Domain"
 DATABASE_ROUTERS = ["django_tenants.routers.TenantSyncRouter"]
 MIDDLEWARE = [
