@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 from lab import WebServer
 from lab.processes import kill_tree
+from lab.web import REPOSITORY
 from tests.settings import TEMPLATES
 from tests.support.docs import sample_files
 
@@ -65,4 +66,5 @@ class Project:
         return response
 
     def _environment(self):
-        return {"DJANGO_SETTINGS_MODULE": "config", "FROM_TEST": json.dumps(self.settings)}
+        variables = {"DJANGO_SETTINGS_MODULE": "config", "FROM_TEST": json.dumps(self.settings)}
+        return {**variables, "PYTHONPATH": str(REPOSITORY)}

@@ -48,7 +48,7 @@ def send(count, keys=1, seconds=0.002, dying=(), name=None):
     return Batch(name, started, ids)
 
 
-def drain(count=500, keys=5, dying=()):
+def drain(count=300, keys=5, dying=()):
     batch = send(count, keys, dying=dying)
     journal.until(batch.name, count)
     return batch

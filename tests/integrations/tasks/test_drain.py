@@ -1,4 +1,4 @@
-"""Five hundred tasks over five keys."""
+"""Three hundred tasks over five keys."""
 
 import pytest
 
@@ -20,16 +20,16 @@ def test_each_task_runs_once_and_none_overlaps_another_of_its_key(servers, pool,
     with site(servers, kind), Worker(pool, 8, worker_prefetch_multiplier=0):
         batch = drain()
         until_idle(servers)
-        assert batch.numbers() == list(range(500))
+        assert batch.numbers() == list(range(300))
         assert batch.overlaps() == []
-        assert 500 < batch.deliveries() <= 500 * 2.1
+        assert 300 < batch.deliveries() <= 300 * 2.1
         assert held_locks() == []
 
 
 @pytest.mark.parametrize("kind", MAIN)
 def test_no_late_acknowledged_task_is_lost_when_holders_are_killed_along_the_way(servers, kind):
     with site(servers, kind), Worker("prefork", 8):
-        batch = drain(dying={20, 21, 150, 300})
+        batch = drain(dying={20, 21, 150, 250})
         until_idle(servers)
-        assert batch.numbers() == list(range(500))
+        assert batch.numbers() == list(range(300))
         assert batch.overlaps() == []

@@ -16,7 +16,7 @@ from kombu.exceptions import EncodeError
 
 from django_dlock import distributed_lock, held_locks
 from django_dlock.celery import UniqueTask
-from django_dlock.integrations import markers
+from django_dlock.integrations.tasks import markers
 from lab import wait_until
 from tests.support.children import in_thread
 from tests.support.tenants import add_scope, tenant

@@ -2,6 +2,7 @@
 
 import time
 
+import celery
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
@@ -150,6 +151,8 @@ def test_after_a_revoke_the_next_call_runs(key):
 def test_after_a_revoke_from_the_command_line_the_next_call_runs(key):
     queued = jobs.unique.apply_async([key], countdown=600)
     app.control.broadcast("revoke", {"task_id": queued.id}, reply=True, limit=1, timeout=30)
+    if celery.version_info < (5, 6):  # It stores the state only when the task is due.
+        app.backend.mark_as_revoked(queued.id)
     assert isinstance(outcome(queued), TaskRevokedError)
     assert outcome(jobs.unique.delay(key)) == 1
 
