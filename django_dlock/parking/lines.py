@@ -7,7 +7,7 @@ A *flag* in the lock store says that a name has a line, so that a task with a fr
 SQL. It is only a hint, and each look at the line corrects it.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -22,13 +22,14 @@ from django_dlock.parking import rows
 PLACES = "django_dlock_place"
 FLAG_TTL = 30.0
 #: How much of a line is read: little at first, and more while all of that could run together.
-FEWEST_READ, MOST_READ = 4, 256
+FEWEST_READ, MOST_READ = 6, 256
 
 STAND = (
     f"{{insert_new}} INTO {PLACES} (line, task, alias, name, tenant, shared, places) "
     "SELECT %(line)s, id, %(alias)s, %(name)s, %(tenant)s, %(shared)s, %(places)s "
     f"FROM {rows.TASKS} WHERE token = %(token)s {{or_skip}}"
 )
+# PostgreSQL takes longer to plan a join than to run this.
 FRONT = (
     f"SELECT task, shared, places, (SELECT state FROM {rows.TASKS} WHERE id = task) "
     f"FROM {PLACES} WHERE line = %(line)s ORDER BY task LIMIT %(most)s"
@@ -81,9 +82,12 @@ class Place(NamedTuple):
         )
 
 
-def lines_of(task: int) -> list[Line]:
-    found = query(f"SELECT alias, name FROM {PLACES} WHERE task = %(task)s", task=task).rows
-    return [Line.stored_as(*each) for each in found]
+def look_up(column: Literal["id", "token"], key: int | str) -> tuple[rows.Row | None, list[Line]]:
+    """A task's row, and the lines in which it stands."""
+    joined = f"{rows.TASKS} LEFT JOIN {PLACES} ON task = id WHERE {column} = %(key)s"
+    found = query(f"SELECT alias, name, {rows.COLUMNS} FROM {joined}", key=key).rows
+    row = rows.Row(*found[0][2:]) if found else None
+    return row, [Line.stored_as(alias, name) for alias, name, *_ in found if name]
 
 
 def line_after(previous: Line | None) -> Line | None:
@@ -103,15 +107,14 @@ def ready(line: Line) -> list[rows.Row]:
         return task in admitted[other]
 
     for task in admitted[line]:
-        if all(admits(other, task) for other in lines_of(task)):
-            row = rows.by_id(task)
-            if row and row.state == rows.PARKED:
-                found.append(row)
+        row, its_lines = look_up("id", task)
+        if row and row.state == rows.PARKED and all(admits(each, task) for each in its_lines):
+            found.append(row)
     return found
 
 
 def _admitted(line: Line) -> list[int]:
-    """The parked tasks that the lock's own rule would let in, behind its holders and waiters."""
+    """The ids of the parked tasks that the lock's own rule would let in, after its waiters."""
     front, states = _front(line)
     try:
         # Before the lock is read. Then either we see it free, or its holder sees the flag.
@@ -135,14 +138,15 @@ def _correct_flag(line: Line, has_tasks: bool) -> None:
 
 
 def _front(line: Line) -> tuple[list[Entry], dict[str, str]]:
-    """The first tasks that could run together, as entries, and their states by token.
+    """The first tasks that could run together, as entries, and the state of each.
 
-    This is also where the places of tasks that have started or been discarded go.
+    This is also where the places of tasks that have started or been discarded go, a few at a time.
     """
     most = FEWEST_READ
     while True:
         found = query(FRONT, line=line.digest, most=most).rows
-        if gone := [task for task, *_, state in found if state not in rows.WAITING]:
+        gone = [task for task, *_, state in found if state not in rows.WAITING]
+        if len(gone) > len(found) / 2:
             statement = f"DELETE FROM {PLACES} WHERE line = %(line)s AND task IN %(gone)s"
             query(statement, flush=False, lists={"gone": gone}, line=line.digest)
         states = {str(task): state for task, *_, state in found if state in rows.WAITING}

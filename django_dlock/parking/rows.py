@@ -27,10 +27,7 @@ BATCH = 500
 
 TASKS = "django_dlock_parkedtask"
 IS_WAITING = "state IN ('D', 'S', 'P')"
-SELECT = (
-    "SELECT id, token, app, state, due, sends, version, runner, fingerprint, expires <= {now} "
-    f"FROM {TASKS}"
-)
+COLUMNS = "id, token, app, state, due, sends, version, runner, fingerprint, expires <= {now}"
 INSERT = (
     f"{{insert_new}} INTO {TASKS} (token, app, task_id, fingerprint, debounced, state, since, due, "
     "latest, expires, sends, version, runner, message) VALUES (%(token)s, %(app)s, %(task_id)s, "
@@ -109,11 +106,8 @@ class NewRow:
 
 
 def _select(condition: str, **values: Any) -> list[Row]:
-    return [Row(*each) for each in query(f"{SELECT} WHERE {condition}", **values).rows]
-
-
-def by_id(number: int) -> Row | None:
-    return next(iter(_select("id = %(id)s", id=number)), None)
+    statement = f"SELECT {COLUMNS} FROM {TASKS} WHERE {condition}"
+    return [Row(*each) for each in query(statement, **values).rows]
 
 
 def by_token(token: str) -> Row | None:

@@ -78,9 +78,9 @@ class Claim:
             patiently(rows.end, token, receipt_time(self._task.app), self._origin.version)
 
     def _look_up_row(self, origin: Origin) -> None:
-        row = rows.by_token(origin.token)
+        row, its_lines = lines.look_up("token", origin.token)
         if row and row.state in rows.WAITING:
-            self.waiting, self.lines = row.token, lines.lines_of(row.id)
+            self.waiting, self.lines = row.token, its_lines
         elif row and row.state == rows.RUNNING and row.runner.startswith(origin.copy):
             self._started = row.token  # The broker repeats it, which is what acks_late asks for.
         else:

@@ -55,9 +55,11 @@ def acquire_for_body(task: Any, body: Body, names: tuple[str, ...], holder: str)
     request, options = task.request, body.options
     # A recursive call copies the request, and without headers it would take our notes for some.
     request.headers = request.headers or {}
-    lease: Lease
+    lease: Lease | Exception
     if delivery := getattr(request, "dlock_delivery", None):
         lease = yield from delivery.acquire(options, names, holder, body.innermost)
+        if isinstance(lease, Exception):
+            raise lease from None  # From here, as Celery takes 0.2 ms over each frame of it.
     else:
         lease = yield from acquire(Lease(options.raises_if_lost), options, names, holder, 0)
     request.dlock_inside = (*getattr(request, "dlock_inside", ()), body.wrapper)

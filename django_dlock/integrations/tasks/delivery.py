@@ -47,8 +47,8 @@ class Delivery:
 
     def acquire(
         self, options: Options, names: tuple[str, ...], holder: str, innermost: bool
-    ) -> Flow[Lease]:
-        """Return the lease, or raise what ends this delivery."""
+    ) -> Flow[Lease | Exception]:
+        """Return the lease, or the exception that tells Celery that the task is parked."""
         self._stop_if_double()
         backend = get_backend(options.using)
         scope = (yield AskScope(backend.alias)) if backend.alias.scope else ""
@@ -68,7 +68,8 @@ class Delivery:
                 self._store_failed = isinstance(error, LockUnavailable)
                 if not (parks or self._is_twin(error)):
                     raise
-                self._park(error)
+                if parked := self._park(error):
+                    return parked
             except SoftTimeLimitExceeded:
                 if not attempt:  # Otherwise the time went on our trouble, not on the task's.
                     raise
@@ -128,14 +129,14 @@ class Delivery:
         is_holder = isinstance(error, LockBusy) and error.task_id == self._request.id
         return is_holder or TWIN_HEADER in self._request.headers
 
-    def _park(self, error: LockError) -> None:
-        """Raise what ends the delivery, or return if the worker has to keep the task."""
+    def _park(self, error: LockError) -> Exception | None:
+        """Return None if the worker has to keep the task."""
         name, is_twin = self._task.name, self._is_twin(error)
         try:
             token = self._store_again(error) if self._claim.waiting else self._store(error)
         except Exception as failure:
             logger.error("The worker keeps the task %s, as it cannot be parked: %r", name, failure)
-            return
+            return None
         self._parked = True
         store_nothing_more(self._task)
         with suppress(LockUnavailable, SoftTimeLimitExceeded):  # It would only be sent too soon.
@@ -145,7 +146,7 @@ class Delivery:
         reason = "busy" if isinstance(error, LockBusy) else "unavailable"
         log = logger.info if reason == "busy" else logger.warning
         log("The task %s is parked: the lock %r is %s.", name, error.name, reason)
-        raise (Ignore(str(error)) if is_twin else Retry(str(error), error)) from None
+        return Ignore(str(error)) if is_twin else Retry(str(error), error)
 
     def _store(self, error: LockError) -> str:
         """Return the new row's token."""
