@@ -29,10 +29,10 @@ STAND = (
     "SELECT %(line)s, id, %(alias)s, %(name)s, %(tenant)s, %(shared)s, %(places)s "
     f"FROM {rows.TASKS} WHERE token = %(token)s {{or_skip}}"
 )
-# PostgreSQL takes longer to plan a join than to run this.
+# With "=" or a join, PostgreSQL would sort the whole of a line that its statistics do not know yet.
 FRONT = (
-    f"SELECT task, shared, places, (SELECT state FROM {rows.TASKS} WHERE id = task) "
-    f"FROM {PLACES} WHERE line = %(line)s ORDER BY task LIMIT %(most)s"
+    f"SELECT line, task, shared, places, (SELECT state FROM {rows.TASKS} WHERE id = task) "
+    f"FROM {PLACES} WHERE line >= %(line)s ORDER BY line, task LIMIT %(most)s"
 )
 
 
@@ -142,13 +142,13 @@ def _front(line: Line) -> tuple[list[Entry], dict[str, str]]:
 
     This is also where the places of tasks that have started or been discarded go, a few at a time.
     """
-    most = FEWEST_READ
+    most, key = FEWEST_READ, line.digest
     while True:
-        found = query(FRONT, line=line.digest, most=most).rows
+        found = [each[1:] for each in query(FRONT, line=key, most=most).rows if each[0] == key]
         gone = [task for task, *_, state in found if state not in rows.WAITING]
         if len(gone) > len(found) / 2:
             statement = f"DELETE FROM {PLACES} WHERE line = %(line)s AND task IN %(gone)s"
-            query(statement, flush=False, lists={"gone": gone}, line=line.digest)
+            query(statement, flush=False, lists={"gone": gone}, line=key)
         states = {str(task): state for task, *_, state in found if state in rows.WAITING}
         waiting = [
             Entry(str(task), WAITING, 1, 0, 0, bool(shared), limit, 0, NO_INBOX, "")
