@@ -4,7 +4,9 @@ from django.utils.translation import gettext_lazy as _
 
 from django_dlock.backends.database.mark import mark_new_tables
 from django_dlock.db.patches import install
+from django_dlock.history.recorder import note
 from django_dlock.integrations.tasks.current import join_celery
+from django_dlock.signals import trouble
 
 
 class DlockConfig(AppConfig):
@@ -15,5 +17,6 @@ class DlockConfig(AppConfig):
         from django_dlock import checks  # noqa: F401
 
         install()
+        trouble.connect(note)
         join_celery()
         post_migrate.connect(mark_new_tables, sender=self)

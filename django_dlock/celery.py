@@ -9,19 +9,19 @@ from typing import Any, Self
 
 from celery import signals, uuid
 from celery.app.control import Control
-from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.functional import maybe_list
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.core.keys import Arguments, Keywords, names_from_call, signature_of, text
 from django_dlock.core.options import LONGEST_DURATION, SHORTEST_TTL, Duration, seconds
-from django_dlock.core.scopes import current_scope, stored_name, tenant_schema
+from django_dlock.core.scopes import MARKER_PREFIX, current_scope, stored_name, tenant_schema
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockUnavailable
 from django_dlock.integrations.layers import is_locked
 from django_dlock.integrations.tasks.debounce import debounce, debounced_task
-from django_dlock.integrations.tasks.markers import PREFIX, Marker, free_markers, task_with_marker
+from django_dlock.integrations.tasks.markers import Marker, free_markers, task_with_marker
 from django_dlock.integrations.tasks.messages import seconds_until
+from django_dlock.integrations.tasks.results import has_ended
 from django_dlock.integrations.tasks.worker import refuse_old_celery
 from django_dlock.parking import rows
 from django_dlock.runtime.process import now
@@ -146,14 +146,15 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
         self, quiet: Duration, args: Arguments, kwargs: Keywords, options: dict[str, Any]
     ) -> Any:
         def send(task_id: str, producer: Any) -> Any:
-            undelayed = {**options, "producer": producer, "countdown": None, "eta": None}
+            undelayed = options | dict.fromkeys(("countdown", "eta", "connection", "publisher"))
+            undelayed["producer"] = producer
             return super(UniqueTask, self).apply_async(args, kwargs, task_id, **undelayed)
 
         pause = max(seconds("debounce", quiet), _delay(options))
         return debounce(self.app, self._name_for(args, kwargs), pause, _debounce_max(self), send)
 
     def _name_for(self, args: Arguments, kwargs: Keywords) -> str:
-        name = f"{PREFIX}{self.name}:{self._key_text(args, kwargs)}"
+        name = f"{MARKER_PREFIX}{self.name}:{self._key_text(args, kwargs)}"
         if len(name) > READABLE_NAME:
             digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
             name = f"{name[:READABLE_NAME]}...{digest}"
@@ -174,12 +175,7 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
 
     def _has_ended(self, task_id: str) -> bool:
         """Whether a marker has outlived its task, as after a revoke from the command line."""
-        try:
-            return self.AsyncResult(task_id).ready()
-        except SoftTimeLimitExceeded:
-            raise
-        except Exception:  # There is no result backend, or it is down.
-            return False
+        return has_ended(self, task_id)
 
 
 def _check_options(task: UniqueTask) -> None:

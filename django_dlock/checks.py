@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +43,7 @@ def check_settings(**_: Any) -> list[CheckMessage]:
             refusals.append(f"DLOCK[{alias!r}]: {error!r}")
     # A quorum repeats what is wrong with a member.
     errors = [Error(refusal, id="django_dlock.E001") for refusal in dict.fromkeys(refusals)]
-    return [*errors, *_slips(), *_stale_snapshots()]
+    return [*errors, *_slips(), *_short_histories(), *_stale_snapshots()]
 
 
 @register(TAG, deploy=True)
@@ -103,6 +103,17 @@ def _slips() -> Iterator[CheckMessage]:
                 f"The setting {name} is ignored, so locks are kept in the default database.",
                 hint="The only setting is DLOCK.",
                 id="django_dlock.W002",
+            )
+
+
+def _short_histories() -> Iterator[CheckMessage]:
+    for alias, entry in configured().items():
+        history = entry.get("HISTORY") if isinstance(entry, Mapping) else None
+        if isinstance(history, int | float) and 0 < history < 3600:
+            yield Caution(
+                f"DLOCK[{alias!r}] keeps incidents for only {history} seconds.",
+                hint=f"For days, write timedelta(days={history}).",
+                id="django_dlock.W010",
             )
 
 

@@ -150,3 +150,37 @@ class Place(models.Model):
 
     def __str__(self) -> str:
         return self.line
+
+
+class Incident(models.Model):
+    """One event of the history, or a minute's events of one kind. It also carries their page."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    at = models.BigIntegerField()
+    kind = models.CharField(max_length=12)
+    alias = models.TextField()
+    lock_id = models.CharField(max_length=64)
+    name = models.TextField()
+    scope = models.TextField()
+    tenant = models.TextField()
+    who = models.TextField()
+    detail = models.TextField()
+    words = models.TextField()
+    events = models.BigIntegerField()
+    refusals = models.BigIntegerField()
+    waited = models.BigIntegerField()
+
+    objects: ClassVar[Hidden] = Hidden()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=["at"], name="django_dlock_incident_at"),
+            models.Index(fields=["lock_id", "at"], name="django_dlock_incident_lock"),
+        )
+        verbose_name = _("incident")
+        verbose_name_plural = _("incidents")
+
+    def __str__(self) -> str:
+        return self.id

@@ -19,6 +19,9 @@ lock_busy = Signal()
 #: Also carries `fence` and `held`.
 lock_lost = Signal()
 
+#: Not public: for the history. See `Alias.report`.
+trouble = Signal()
+
 logger = logging.getLogger("django_dlock")
 
 

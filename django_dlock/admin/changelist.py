@@ -9,6 +9,7 @@ from django.contrib.admin.views.main import ChangeList
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.functional import cached_property
+from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
@@ -25,9 +26,15 @@ class Row:
     def __init__(self, info: LockInfo, site_name: str, query: str = "") -> None:
         self.info = info
         self.pk = info.id
-        self.name = display.printable(info.name)
+        self.name = display.name(info.name, display.LONGEST_NAME)
         page = "admin:django_dlock_lock_change"
         self.url = reverse(page, args=[quote(object_id(info))], current_app=site_name) + query
+
+    @property
+    def remembered(self) -> str:
+        """Goes with its id, so that an action can say what became of a holder that has gone."""
+        label = f"{self.info.using}\t{self.name}"
+        return format_html('<input type="hidden" name="holder-{}" value="{}">', self.pk, label)
 
     def __str__(self) -> str:
         return self.name
@@ -84,7 +91,7 @@ class LockChangeList(ChangeList):
             if isinstance(spec, LockFilter) and spec.value():
                 locks = list(filter(spec.keeps, locks))
         if words := self.query.casefold().split():
-            locks = [info for info in locks if all(map(_searchable(info).__contains__, words))]
+            locks = _search(locks, words)
         # Sorting is stable, so the least significant column goes first.
         columns = dict(enumerate(self.list_display))
         for index, direction in reversed(self.get_ordering_field_columns().items()):
@@ -106,5 +113,13 @@ class LockChangeList(ChangeList):
         self.result_list = [Row(info, site_name, self.kept_filters) for info in shown]
 
 
-def _searchable(info: LockInfo) -> str:
-    return f"{info.name} {info.scope} {info.using} {info.holder} {info.fence}".casefold()
+def _search(locks: list[LockInfo], words: list[str]) -> list[LockInfo]:
+    """A name is found as it is written, and as it is shown."""
+    queues = {id(info.queue): info.queue for info in locks}  # A name's holders share one.
+    waiters = {key: " ".join(str(each.holder) for each in queue) for key, queue in queues.items()}
+
+    def text(info: LockInfo) -> str:
+        names = f"{info.name} {display.name(info.name)} {info.scope} {info.using}"
+        return f"{names} {info.holder} {info.fence} {waiters[id(info.queue)]}".casefold()
+
+    return [info for info in locks if all(map(text(info).__contains__, words))]

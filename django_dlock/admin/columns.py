@@ -53,7 +53,9 @@ def lock(row: Row) -> str:
         ' <span class="dlock-badge dlock-{}" title="{}">{}</span>',
         ((state, EXPLANATIONS[state], label) for state, label in display.states(row.info).items()),
     )
-    link = format_html('<a href="{}" data-key="{}">{}</a>{}', row.url, row.pk, row.name, badges)
+    link = format_html(
+        '<a href="{}" data-key="{}"><bdi>{}</bdi></a>{}', row.url, row.pk, row.name, badges
+    )
     if tenant := row.info.scope or row.info.holder.tenant:
         label = _("Tenant %(name)s") % {"name": display.printable(tenant)}
         return format_html('{} <span class="dlock-place">{}</span>', link, label)
@@ -96,12 +98,27 @@ def fence(row: Row) -> int:
     return row.info.fence
 
 
+@admin.display(
+    description=mark_safe('<input type="checkbox" id="action-toggle" autocomplete="off">')
+)
+def tick(row: Row) -> str:
+    """With autocomplete, Back would restore the ticks by position, on to other holders."""
+    return format_html(
+        '<input type="checkbox" class="action-select" name="_selected_action" value="{}" '
+        'autocomplete="off" aria-label="{}">{}',
+        row.pk,
+        _("Select this holder"),
+        row.remembered,
+    )
+
+
 COLUMNS = (lock, alias, mode, holder, held_for, time_left, waiters, fence)
 
 
-def table(rows: list[Row]) -> dict[str, Any]:
+def table(rows: list[Row], with_ticks: bool = False) -> dict[str, Any]:
     """What holders.html needs, on the pages that have no changelist."""
+    shown = (tick, *COLUMNS) if with_ticks else COLUMNS
     return {
-        "titles": [each.short_description for each in COLUMNS],  # type: ignore[attr-defined]
-        "rows": [(row, [(each.__name__, each(row)) for each in COLUMNS]) for row in rows],
+        "titles": [each.short_description for each in shown],  # type: ignore[attr-defined]
+        "rows": [(row, [(each.__name__, each(row)) for each in shown]) for row in rows],
     }

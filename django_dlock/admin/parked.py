@@ -8,9 +8,10 @@ from django.http import HttpRequest
 from django.utils.translation import gettext, ngettext
 
 from django_dlock import display
-from django_dlock.admin.actions import log
+from django_dlock.admin.actions import log, operator
 from django_dlock.admin.visibility import object_id, parked_for
 from django_dlock.errors import LockUnavailable
+from django_dlock.history.recorder import write_now
 from django_dlock.parking.listing import ParkedInfo, discard
 
 MOST_SHOWN = 100
@@ -20,7 +21,7 @@ class ParkedRow:
     def __init__(self, info: ParkedInfo) -> None:
         self.info = info
         self.lock_id = object_id(info)
-        self.name = display.printable(info.name)
+        self.name = display.name(info.name, display.LONGEST_NAME)
         self.tenant = display.printable(info.scope or info.tenant)
         self.oldest = display.duration(info.oldest)
 
@@ -44,11 +45,12 @@ def section(request: HttpRequest, lock_id: str = "") -> dict[str, Any]:
 def discard_shown(request: HttpRequest, rows: list[ParkedRow], last: int) -> None:
     """`last` spares the tasks that were parked after the operator was asked."""
     try:
-        count = sum(discard(replace(row.info, last=last)) for row in rows)
+        count = sum(discard(replace(row.info, last=last), operator(request)) for row in rows)
     except LockUnavailable as error:
         text = gettext("Some of the tasks may not have been discarded. %(error)s")
         messages.error(request, display.printable(text % {"error": error}))
         return
     text = ngettext("Discarded %d parked task.", "Discarded %d parked tasks.", count) % count
+    write_now()
     log(request, rows[0].info, text)
     messages.success(request, text)

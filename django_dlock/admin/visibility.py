@@ -3,12 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from django_dlock.backends.database.sql import digest
-from django_dlock.core.listing import Listing, LockInfo, list_locks
-from django_dlock.core.scopes import tenant_schema
+from django_dlock.core.listing import Listing, LockInfo, Unheld, current_scopes, list_locks
+from django_dlock.core.scopes import lock_id, tenant_schema
+from django_dlock.history.reading import Selection
 from django_dlock.parking.listing import ParkedInfo, list_parked
-
-NAME_DIGITS = 32
 
 
 def listing_for(request: Any) -> Listing:
@@ -16,7 +14,7 @@ def listing_for(request: Any) -> Listing:
     if not hasattr(request, "_dlock_listing"):
         listing = list_locks()
         if _is_in_tenant(listing):
-            listing = listing._replace(locks=_tenants_own(listing))
+            listing = _tenants_own(listing)
         request._dlock_listing = listing
     found: Listing = request._dlock_listing
     return found
@@ -34,33 +32,27 @@ def parked_for(request: Any) -> list[ParkedInfo]:
     return parked
 
 
-def object_id(info: LockInfo | ParkedInfo) -> str:
-    """Names the lock in URLs and in the admin's log. The name itself may be too long for either."""
-    return digest(f"{info.using}\0{info.name}")[:NAME_DIGITS] + _scope_digits(info.scope)
+def own_history(**which: Any) -> Selection:
+    """It asks no lock store, since the history is wanted most while one is down."""
+    return Selection(scopes=current_scopes(), schema=tenant_schema(), **which)
 
 
-def may_see_history(request: Any, lock_id: str) -> bool:
-    """Tenants may share the admin's log, and can work out each other's ids."""
-    listing = listing_for(request)
-    own = [_scope_digits(scope) for scope in listing.scopes.values() if scope]
-    return not _is_in_tenant(listing) or lock_id[NAME_DIGITS:] in own
+def object_id(info: LockInfo | ParkedInfo | Unheld) -> str:
+    return lock_id(info.using, info.scope, info.name)
 
 
 def _is_in_tenant(listing: Listing) -> bool:
     return bool(tenant_schema() or any(listing.scopes.values()))
 
 
-def _tenants_own(listing: Listing) -> list[LockInfo]:
+def _tenants_own(listing: Listing) -> Listing:
     """Of a name that all tenants share, only the tenant's own holders and waiters."""
-    schema, locks = tenant_schema(), []
-    for info in listing.locks:
-        if listing.scopes[info.using]:
-            locks.append(info)
-        elif schema and info.holder.tenant == schema:
-            queue = tuple(each for each in info.queue if each.holder.tenant == schema)
-            locks.append(replace(info, queue=queue))
-    return locks
+    schema, scopes = tenant_schema(), listing.scopes
 
+    def own[T: (LockInfo, Unheld)](info: T) -> T:
+        queue = tuple(each for each in info.queue if schema and each.holder.tenant == schema)
+        return info if scopes[info.using] else replace(info, queue=queue)
 
-def _scope_digits(scope: str) -> str:
-    return digest(scope)[:NAME_DIGITS] if scope else ""
+    locks = [i for i in listing.locks if scopes[i.using] or (schema and i.holder.tenant == schema)]
+    unheld = [info for info in map(own, listing.unheld) if info.queue]
+    return listing._replace(locks=list(map(own, locks)), unheld=unheld)

@@ -5,19 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.backends.retries import RetryQueue
-from django_dlock.backends.rules import Answer, Bid, Record, Refusal
+from django_dlock.backends.rules import Answer, Bid, Entry, Record, Refusal
 from django_dlock.backends.server import Server
 from django_dlock.backends.waiters import waiters
 from django_dlock.errors import LockUnavailable
+from django_dlock.signals import announce, trouble
 
 #: A waiter repeats its bid at least this often, well within the time for which it has its place.
 HEARTBEAT = 0.8
 SHORTEST_POLL, LONGEST_POLL = 0.0005, 0.05
+
+
+Kind = Literal["lost", "died", "revoked", "released", "discarded", "outage", "grace", "contention"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,13 @@ class Alias:
     sibling: Callable[[str], Backend]
     #: Returns the current tenant.
     scope: Callable[[], object] | None = None
+    #: For how many seconds its incidents are kept.
+    history: float = 0
+
+    def report(self, kind: Kind, name: str = "", who: str = "", **details: Any) -> None:
+        """Tell the history of an incident. `name` and `who` are as the store has them."""
+        if self.history:
+            announce(trouble, Alias, alias=self, kind=kind, name=name, who=who, **details)
 
     def refuse(self, problem: str) -> ImproperlyConfigured:
         return ImproperlyConfigured(f"DLOCK[{self.name!r}]: {problem}")
@@ -72,6 +83,8 @@ class Backend(ABC):
         self.waiters = waiters()
         self.retries = RetryQueue()
         self._server = Server()
+        #: Called with a name and a holder whose time has run out. It is safe to repeat.
+        self.found_dead: Callable[[str, Entry], None] = partial(_report_death, alias)
 
     @abstractmethod
     def acquire(self, bid: Bid) -> Answer:
@@ -159,6 +172,10 @@ class Call:
 
     async def arun(self) -> Any:
         return await self._backend.server(self._name).run(self._name, self.run)
+
+
+def _report_death(alias: Alias, name: str, holder: Entry) -> None:
+    alias.report("died", name, holder.holder, once=holder.token)
 
 
 def canonical_host(host: str) -> str:

@@ -188,6 +188,8 @@ class ForgetfulBackend(Backend):
             if answers[bid] and not self._may_come_back(bid, proofs[bid]):
                 answers[bid] = False
                 self._release(bid)
+        if any(answers.values()):
+            self.alias.report("grace")
         return answers
 
     def _may_come_back(self, bid: Bid, proof: Proof) -> bool:

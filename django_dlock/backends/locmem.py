@@ -72,4 +72,6 @@ class LocMemBackend(Backend):
                 self.waiters.wake(entry.token)
             if record.expires <= record.now:
                 del store.records[name]
+        for entry in record.dead:
+            self.found_dead(name, entry)
         return result

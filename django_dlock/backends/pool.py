@@ -6,7 +6,9 @@ handler could leave wrong: `with` frees the slot, and a connection goes back onl
 
 import random
 import threading
+import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from django_dlock.backends.base import Alias
@@ -17,6 +19,10 @@ from django_dlock.runtime.workers import BACKGROUND, caller, on_behalf_of
 
 #: A connection that fails sooner than this was dropped; one that takes longer timed out.
 AT_ONCE = 1.5
+#: For how long a lock waits for work that gives way, before it opens another connection.
+GIVE_WAY_AFTER = 0.05
+
+gives_way = ContextVar("dlock_gives_way", default=False)
 
 
 class Connection(Protocol):
@@ -32,10 +38,18 @@ class Slot[C: Connection]:
         #: The thread that has it and, if that is one of ours, the thread that it works for.
         self.thread = 0
         self.caller: int | None = None
+        self.gives_way = False
 
     @property
     def lent(self) -> bool:
         return self.mutex.lock.locked()  # type: ignore[no-any-return]
+
+    def holds_up_locks(self) -> bool:
+        while self.lent and self.gives_way:
+            if now() > self.last_used + GIVE_WAY_AFTER:
+                return True
+            time.sleep(0.0002)
+        return False
 
     def close_unless_lent(self) -> None:
         connection, self.connection = self.connection, None
@@ -70,7 +84,7 @@ class Pool[C: Connection]:
         slot = self._choose(slots) if slots[0].lent else slots[0]
         with slot.mutex:
             slot.thread, slot.caller = threading.get_ident(), on_behalf_of.get(None)
-            connection, slot.connection = slot.connection, None
+            connection, slot.connection, slot.gives_way = slot.connection, None, gives_way.get()
             while True:
                 reused, slot.last_used = connection is not None, now()
                 try:
@@ -118,6 +132,7 @@ class Pool[C: Connection]:
         # A finaliser or a signal handler may have interrupted this very thread's call.
         others = [slot for slot in slots if slot.thread != threading.get_ident()]
         if self._one_per_caller:
+            others = [slot for slot in others if not slot.holds_up_locks()]
             for slot in others:
                 theirs = slot.thread if slot.caller is None else slot.caller
                 if caller() == theirs or BACKGROUND in (caller(), theirs):

@@ -135,9 +135,14 @@ class Record:
     entries: list[Entry] = field(default_factory=list)
     #: What is left of the store's grace period.
     grace: int = 0
+    #: The holders that it was given, but whose time has run out.
+    dead: list[Entry] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        self.entries = [entry for entry in self.entries if entry.expires > self.now]
+        given = self.entries
+        self.entries = [entry for entry in given if entry.expires > self.now]
+        gone = given if len(given) > len(self.entries) else ()
+        self.dead = [entry for entry in gone if entry.holds and entry.expires <= self.now]
 
     @property
     def expires(self) -> int:

@@ -112,6 +112,7 @@ def wait_for(grant: Grant, give_up: float) -> Flow[float]:
             yield Wait(woken, min(refusal.grace / SECOND + 0.001, HEARTBEAT))
             give_up += now() - asked
         elif not patient:
+            grant.report_contention(refused=True)
             busy = LockBusy(f"The lock {grant.name!r} is busy.", grant.name)
             busy.task_id = Holder.parse(refusal.holder).task_id
             raise busy

@@ -12,7 +12,7 @@ what cleans up after an exception from a signal handler, wherever it lands.
 import os
 from collections.abc import Iterable
 from math import inf
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import ref
 
 from django.core.exceptions import ImproperlyConfigured
@@ -37,6 +37,8 @@ TRUSTED = 0.99
 #: A bid that got no answer may reach the store after its release. So that is repeated this late.
 SECOND_RELEASE = 1.0
 ANSWER_POLL = 0.005
+#: A shorter wait is no incident.
+LONG_WAIT = 1.0
 
 
 class User(Protocol):
@@ -68,6 +70,9 @@ registry = per_process(Registry)
 
 
 class Grant:
+    #: Since when it has been refused, and who had the name then.
+    _kept_out: tuple[float, str] | None = None
+
     def __init__(self, backend: Backend, bid: Bid, user: User) -> None:
         self.backend = backend
         self.bid = bid
@@ -98,13 +103,32 @@ class Grant:
         bid, sent, unanswered = self.bid, now(), self._unanswered
         bid.queue_for = WAITER_TTL if stay else 0
         self._in_store = self._unanswered = self.backend.used = True
-        answer = self.backend.acquire(bid)
+        try:
+            answer = self.backend.acquire(bid)
+        except LockUnavailable as error:
+            self.backend.alias.report("outage", detail=str(error))
+            raise
         self._unanswered = unanswered
         if isinstance(answer, Refusal):
+            if answer.grace:
+                self.backend.alias.report("grace")
+            elif not self._kept_out:
+                self._kept_out = sent, answer.holder
             bid.since, self._in_store = answer.since, stay or unanswered
             return answer
         bid.fence, self.deadline = answer, sent + self.ttl * TRUSTED
         return None
+
+    def report_contention(self, refused: bool) -> None:
+        if self._kept_out:
+            since, in_the_way = self._kept_out
+            if (waited := now() - since) > LONG_WAIT or refused:
+                details: dict[str, Any] = {
+                    "caller": self.bid.holder,
+                    "waited": waited,
+                    "refusals": int(refused),
+                }
+                self.backend.alias.report("contention", self.bid.name, in_the_way, **details)
 
     def take_over(self, predecessor: Bid) -> bool:
         """Get it from a ticket or a marker, and not from the queue."""
@@ -121,6 +145,8 @@ class Grant:
         self.due = due
         if due < self._registry.next_look:
             self._registry.changed.set()
+        if self._kept_out:
+            self.report_contention(refused=False)
 
     # Holding.
 
@@ -232,6 +258,7 @@ class Grant:
         reported, self._reported, self._lost, self.due = self._reported, True, True, inf
         if self.granted < inf and not reported:
             logger.warning("The lock %r on %r was lost.", self.name, self.backend.alias.name)
+            self.backend.alias.report("lost", self.bid.name, self.bid.holder, once=self.bid.token)
             self.announce(lock_lost, held=now() - self.granted)
             for user in self.users():
                 user.notice_loss()
@@ -258,6 +285,7 @@ class Grant:
             if not isinstance(error, LockUnavailable | ImproperlyConfigured):
                 raise
             logger.warning("Could not release the lock %r yet: %r", self.name, str(error))
+            self.backend.alias.report("outage", detail=str(error))
             failed = True
         if self._lost:
             self.report_loss()

@@ -1,14 +1,18 @@
 """Who holds a lock, as stored beside it for operators."""
 
 import functools
+import getpass
 import json
 import os
 import socket
+import sys
 from dataclasses import dataclass
 
 from django_dlock.core.scopes import tenant_schema
 
 LONGEST_DETAIL = 200
+#: The source of a lock that `manage.py dlock run` holds.
+DLOCK_RUN = "dlock run"
 
 _quote = json.JSONEncoder().encode
 
@@ -51,6 +55,15 @@ def describe(kind: str, source: str, detail: str = "") -> str:
     if tenant := tenant_schema():
         return f"{opening}{detail},{_quote(tenant)}]"
     return f"{opening}{detail}]"
+
+
+def this_program() -> str:
+    """Who is acting, where nothing more is known."""
+    try:
+        user = getpass.getuser()
+    except OSError:  # A container may run as a user who has no name.
+        user = "?"
+    return f"{user}@{socket.gethostname()}:{os.getpid()} {os.path.basename(sys.argv[0])}".rstrip()
 
 
 def with_kind(description: str, kind: str) -> str:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
+from django_dlock.backends.base import Kind
 from django_dlock.backends.rules import REVOKED, SECOND, Bid, Entry, Record
-from django_dlock.core.holder import Holder
+from django_dlock.core.holder import Holder, this_program
 from django_dlock.core.scopes import INTERNAL, current_scope, scope_and_name, stored_name
 from django_dlock.core.settings import configured, get_backend
 from django_dlock.runtime.workers import caller, on_behalf_of
@@ -68,6 +69,16 @@ class LockInfo:
         return self.remaining < self.ttl / 2
 
 
+@dataclass(frozen=True, slots=True)
+class Unheld:
+    """A name between two holders: it has only waiters."""
+
+    name: str
+    using: str
+    scope: str
+    queue: tuple[Waiter, ...]
+
+
 class Listing(NamedTuple):
     locks: list[LockInfo]
     #: The aliases that could not be read, with the reasons.
@@ -75,6 +86,7 @@ class Listing(NamedTuple):
     aliases: list[str]
     #: The caller's tenant on each alias that is set up correctly.
     scopes: dict[str, str]
+    unheld: list[Unheld]
 
 
 def held_locks(using: str | None = None, name: str | None = None) -> list[LockInfo]:
@@ -98,12 +110,14 @@ def list_locks(
     try:
         aliases = list(configured()) if using is None else [using]
     except ImproperlyConfigured as error:
-        return Listing([], {"default": error}, [], {})
+        return Listing([], {"default": error}, [], {}, [])
     backends, failures = _each(aliases, get_backend)
     scopes = {
         alias: current_scope(backend.alias) if scope is None else scope
         for alias, backend in backends.items()
     }
+
+    unheld: list[Unheld] = []
 
     def read(alias: str) -> list[LockInfo]:
         # The plain name too, or a quorum's member would show it as its own.
@@ -114,6 +128,9 @@ def list_locks(
             for stored, record in backends[alias].read(each).items()
             if not stored.startswith(INTERNAL)
         }
+        for (its_scope, plain), record in records.items():
+            if record.entries and not record.entries[0].holds:
+                unheld.append(Unheld(plain, alias, its_scope, _queue(record)))
         return [info for each in sorted(records) for info in _holders(alias, *each, records[each])]
 
     if len(aliases) == 1:
@@ -128,8 +145,16 @@ def list_locks(
     locks = [info for alias in found for info in found[alias] if homes[info.id] == alias]
     if any(scopes.values()):
         locks = [info for info in locks if info.scope == scopes[info.using]]
+        unheld = [each for each in unheld if each.scope == scopes[each.using]]
     failures |= unread
-    return Listing(locks, {a: failures[a] for a in aliases if a in failures}, aliases, scopes)
+    failures = {alias: failures[alias] for alias in aliases if alias in failures}
+    return Listing(locks, failures, aliases, scopes, unheld)
+
+
+def current_scopes() -> dict[str, str]:
+    """The caller's tenant on each alias that is set up correctly."""
+    backends, _ = _each(configured(), get_backend)
+    return {alias: current_scope(backend.alias) for alias, backend in backends.items()}
 
 
 def _each[T](
@@ -144,40 +169,47 @@ def _each[T](
     return results, failures
 
 
-def revoke(info: LockInfo) -> bool:
+def revoke(info: LockInfo, by: str = "") -> bool:
     """Stop renewing a holder's lease. It keeps the name until it lets go or runs out.
 
-    Return False, and do nothing, if that holder has gone.
+    Return False, and do nothing, if that holder has gone. `by` names the caller in the history.
     """
-    bid = _bid(info, "Revoking")
-    return bid is not None and get_backend(info.using).revoke(bid)
+    return _end(info, "revoked", get_backend(info.using).revoke, by)
 
 
-def force_release(info: LockInfo) -> bool:
+def force_release(info: LockInfo, by: str = "") -> bool:
     """Free the name now, although its holder may work on until it notices.
 
-    Return False, and do nothing, if that holder has gone.
+    Return False, and do nothing, if that holder has gone. `by` names the caller in the history.
     """
-    bid = _bid(info, "Force-releasing")
-    return bid is not None and get_backend(info.using).release(bid)
+    return _end(info, "released", get_backend(info.using).release, by)
 
 
-def _bid(info: LockInfo, action: str) -> Bid | None:
-    name = stored_name(info.scope, info.name)
-    for record in get_backend(info.using).read(name).values():
+def _end(info: LockInfo, kind: Kind, operation: Callable[[Bid], bool], by: str) -> bool:
+    backend, name = get_backend(info.using), stored_name(info.scope, info.name)
+    for record in backend.read(name).values():
         for entry in record.entries:
             if entry.holds and _id(entry) == info.id:
+                action = "Revoking" if kind == "revoked" else "Force-releasing"
                 logger.warning("%s the lock %r on %r.", action, info.name, info.using)
-                return Bid(name, entry.token, 0, "", entry.shared, entry.limit, entry.fence)
-    return None
+                bid = Bid(name, entry.token, 0, "", entry.shared, entry.limit, entry.fence)
+                if done := operation(bid):
+                    by = by or this_program()
+                    backend.alias.report(kind, name, entry.holder, detail=by, once=entry.token)
+                return done
+    return False
 
 
-def _holders(alias: str, scope: str, name: str, record: Record) -> list[LockInfo]:
-    queue = tuple(
+def _queue(record: Record) -> tuple[Waiter, ...]:
+    return tuple(
         Waiter(_holder(entry.holder), _mode(entry), (record.now - entry.since) / SECOND)
         for entry in record.entries
         if not entry.holds
     )
+
+
+def _holders(alias: str, scope: str, name: str, record: Record) -> list[LockInfo]:
+    queue = _queue(record)
     return [
         LockInfo(
             name=name,

@@ -139,6 +139,7 @@ def renew(grants: list[Grant]) -> bool:
         answers = backend.renew([grant.renewal(sent) for grant in grants])
     except LockUnavailable as error:
         logger.warning("Could not renew locks on %r: %r", backend.alias.name, error)
+        backend.alias.report("outage", detail=str(error))
     finally:
         for grant, answer in zip(grants, answers, strict=True):
             grant.renewed(sent, answer)

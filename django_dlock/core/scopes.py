@@ -10,12 +10,15 @@ from django.db import connections
 from django.utils.asyncio import async_unsafe
 
 from django_dlock.backends.base import Alias
+from django_dlock.backends.database.sql import digest
 from django_dlock.core.keys import RESERVED, text
 
 LONGEST_SCOPE = 200
 
 #: Begins the names that are ours alone. No key and no scope gives one, and no listing shows it.
 INTERNAL = f"{RESERVED}-"
+#: Begins the name of a unique task's marker.
+MARKER_PREFIX = "unique:"
 
 _OPENING = re.compile(f"{RESERVED}([0-9]{{1,3}}):")
 
@@ -60,6 +63,11 @@ def scope_and_name(stored: str) -> tuple[str, str]:
         return "", stored
     end = opening.end() + int(opening[1])
     return stored[opening.end() : end], stored[end:]
+
+
+def lock_id(using: str, scope: str, name: str) -> str:
+    """Names a lock in URLs and in the history. The name itself may be too long for either."""
+    return digest(f"{using}\0{name}")[:32] + (digest(scope)[:32] if scope else "")
 
 
 def plain_name(stored: str) -> str:

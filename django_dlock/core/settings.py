@@ -27,6 +27,7 @@ QUORUM = "django_dlock.backends.quorum.QuorumBackend"
 MEMORY = "django_dlock.backends.locmem.LocMemBackend"
 EXAMPLE = f'DLOCK = {{"default": {{"BACKEND": "{DATABASE}"}}}}'
 DEFAULT_TTL, DEFAULT_WAIT = 30.0, 10.0
+DEFAULT_HISTORY = 7 * 86400.0
 BACKEND_SETTINGS = ("DLOCK", "CACHES", "DATABASES", "DATABASE_ROUTERS")
 
 _backends: Callable[[], dict[str, Backend]] = per_process(dict)
@@ -79,12 +80,13 @@ def build(name: str, built: dict[str, Backend], within: tuple[str, ...] = ()) ->
         try:
             ttl = seconds("TTL", entry.get("TTL", DEFAULT_TTL), SHORTEST_TTL)
             wait = waiting_time("WAIT", entry.get("WAIT", DEFAULT_WAIT))
+            history = seconds("HISTORY", entry.get("HISTORY", DEFAULT_HISTORY))
             scope = _scope(entry.get("SCOPE"))
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"DLOCK[{name!r}]: {error}") from None
         options = entry.get("OPTIONS") or {}
         sibling = partial(build, built=built, within=(*within, name))
-        alias = Alias(name, options, ttl, wait, sibling, scope)
+        alias = Alias(name, options, ttl, wait, sibling, scope, history)
         backend_class = _backend_class(alias, entry.get("BACKEND"))
         _check_options(alias, backend_class.option_types)
         built[name] = backend_class(alias)
@@ -98,7 +100,7 @@ def _entry(name: str) -> Mapping[str, Any]:
     entry = aliases[name]
     if not isinstance(entry, Mapping):
         raise ImproperlyConfigured(f"DLOCK[{name!r}] must be a dict. Write {EXAMPLE}.")
-    known = ("BACKEND", "OPTIONS", "SCOPE", "TTL", "WAIT")
+    known = ("BACKEND", "HISTORY", "OPTIONS", "SCOPE", "TTL", "WAIT")
     for key in entry:
         if key not in known:
             raise ImproperlyConfigured(

@@ -17,6 +17,7 @@ from django.dispatch import receiver
 from django_dlock.backends.base import Alias
 from django_dlock.backends.database.backend import VENDORS, DatabaseBackend
 from django_dlock.backends.database.connection import Connection, Result
+from django_dlock.backends.database.sqlite import MEMORY, lock_file
 from django_dlock.core.off_limits import is_off_limits
 from django_dlock.core.renewer import renewer
 from django_dlock.core.settings import BACKEND_SETTINGS, configured, get_backend
@@ -43,14 +44,20 @@ def query(
     return connected(lambda db: db.query(template, values, flush, **lists or {}))
 
 
-def connected[T](work: Callable[[Connection], T]) -> T:
+def connected[T](work: Callable[[Connection], T], turn: str = __name__) -> T:
+    """A process does one piece of work with the same `turn` at a time."""
     chosen = _chosen()
     backend = next(iter(chosen), None)
     if backend is None or not backend.uses(backend.database):
         chosen[:] = [backend := _backend_for(_database())]
     if is_off_limits(backend.database):
         raise LockUnavailable(f"This test may not use the database {backend.database!r}.")
-    return backend.call(__name__, work)
+    return backend.call(turn, work)
+
+
+def is_in_memory() -> bool:
+    database = connections[_database()]
+    return database.vendor == "sqlite" and lock_file(database.settings_dict["NAME"]) == MEMORY
 
 
 def _database() -> str:

@@ -30,6 +30,7 @@ from django_dlock.core.transactions import begun
 from django_dlock.db import guard
 from django_dlock.db.snapshots import note_session, track_user_model
 from django_dlock.errors import LockLost
+from django_dlock.history.recorder import recorder, write_now
 
 #: The method of a request through which its session is saved. A lock can stand in for it.
 SAVE_SESSION = "_dlock_save_session"
@@ -265,6 +266,7 @@ async def __call__(self: Any, scope: Any, receive: Any, send: Any) -> None:  # n
 
 @_replaces(BaseDatabaseCreation)
 def destroy_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder().stop()  # What it wrote from now on would go to the real database.
     _close_lock_store(self.connection)
     return originals.destroy_test_db(self, *args, **kwargs)
 
@@ -277,6 +279,7 @@ def clone_test_db(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _close_lock_store(connection: Any) -> None:
     drop_remainders()
+    write_now()
     close_all()
     if connection.vendor == "sqlite":
         remove_lock_file(connection.settings_dict["NAME"])

@@ -31,7 +31,9 @@ def reaches(outer: Any, inner: Any) -> bool:
 
 
 def is_locked(function: Any) -> bool:
-    return any(hasattr(layer, "dlock_locked") for layer in layers(function))
+    """For a task's body. An async one runs on another thread, where no task is known."""
+    found = [layer for layer in layers(function) if hasattr(layer, "dlock_locked")]
+    return bool(found) and not any(map(inspect.iscoroutinefunction, found))
 
 
 def bound_method(function: Any) -> MethodType | None:

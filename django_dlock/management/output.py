@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
+
+from django.utils.timezone import get_current_timezone
 
 from django_dlock import display
 from django_dlock.backends.base import grouped
+from django_dlock.core.holder import Holder
 from django_dlock.core.listing import LockInfo
+from django_dlock.history.incident import Incident
+from django_dlock.history.reading import Cost
 from django_dlock.parking.listing import ParkedInfo
 
 HEADINGS = ("SCOPE", "NAME", "ALIAS", "MODE", "HELD", "LEFT", "WAITERS", "FENCE", "STATE", "HOLDER")
@@ -49,6 +55,43 @@ def json(locks: list[LockInfo], parked: list[ParkedInfo]) -> list[dict[str, Any]
 def parked_json(parked: list[ParkedInfo]) -> list[dict[str, Any]]:
     fields = "name", "using", "scope", "tenant", "tasks", "oldest"
     return [{name: getattr(info, name) for name in fields} for info in parked]
+
+
+def history_table(incidents: list[Incident]) -> str:
+    rows = [
+        (
+            each.scope or each.tenant,
+            _moment(each).strftime("%Y-%m-%d %H:%M:%S"),
+            each.kind,
+            display.subject(each),
+            each.using,
+            Holder.parse(each.who) if each.who else "-",
+            display.what_happened(each),
+        )
+        for each in incidents
+    ]
+    return _aligned(("SCOPE", "TIME", "KIND", "NAME", "ALIAS", "HOLDER", "DETAILS"), rows)
+
+
+def cost_table(costs: list[Cost]) -> str:
+    rows = [(cost.scope, cost.name, display.duration(cost.waited), cost.refusals) for cost in costs]
+    return _aligned(("SCOPE", "MOST WAITED FOR", "WAITING", "REFUSED"), rows)
+
+
+def history_json(incidents: list[Incident]) -> list[dict[str, Any]]:
+    fields = "kind", "name", "using", "scope", "tenant", "detail", "events", "refusals", "waited"
+    return [
+        {
+            "at": _moment(each).isoformat(),
+            **{name: getattr(each, name) for name in fields},
+            "holder": asdict(Holder.parse(each.who)) if each.who else None,
+        }
+        for each in incidents
+    ]
+
+
+def _moment(incident: Incident) -> datetime:
+    return datetime.fromtimestamp(incident.at, get_current_timezone())
 
 
 def _key(info: LockInfo | ParkedInfo) -> tuple[str, str, str]:

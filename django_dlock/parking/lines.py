@@ -20,7 +20,7 @@ from django_dlock.core.tables import query
 from django_dlock.parking import rows
 
 PLACES = "django_dlock_place"
-FLAG_TTL = 30.0
+FLAG_TTL = 300.0
 #: How much of a line is read: little at first, and more while all of that could run together.
 FEWEST_READ, MOST_READ = 6, 256
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.backends.database.sql import escaped, unescaped
 from django_dlock.backends.rules import SECOND
+from django_dlock.core.holder import this_program
 from django_dlock.core.scopes import scope_and_name, stored_name
+from django_dlock.core.settings import configured, get_backend
 from django_dlock.core.tables import query
 from django_dlock.parking import rows
 from django_dlock.parking.lines import PLACES, Line
@@ -57,7 +60,7 @@ def list_parked(scopes: Mapping[str, str] | None = None) -> list[ParkedInfo]:
     return sorted(found, key=lambda info: (info.using, info.scope, info.name, info.tenant))
 
 
-def discard(info: ParkedInfo) -> int:
+def discard(info: ParkedInfo, by: str = "") -> int:
     """Return how many had not started meanwhile."""
     logger.warning("Discarding the tasks parked behind %r on %r.", info.name, info.using)
     line = Line(info.using, stored_name(info.scope, info.name))
@@ -65,4 +68,11 @@ def discard(info: ParkedInfo) -> int:
     count = after = 0
     while ids := [task for (task,) in query(NEXT_BATCH, True, None, **which, after=after).rows]:
         count, after = count + rows.discard(ids), ids[-1]
+    if count and info.using in configured():
+        details: dict[str, Any] = {
+            "detail": by or this_program(),
+            "events": count,
+            "tenant": info.tenant,
+        }
+        get_backend(info.using).alias.report("discarded", line.name, **details)
     return count

@@ -165,6 +165,15 @@ def send_again(token: str, pause: float) -> None:
     )
 
 
+def postpone(tokens: list[str]) -> None:
+    """For messages that are known to be on their way."""
+    statement = (
+        f"UPDATE {TASKS} SET due = {{now}} + %(pause)s WHERE state = 'S' AND token IN %(all)s"
+    )
+    for batch in batched(tokens, BATCH, strict=False):
+        query(statement, flush=False, lists={"all": list(batch)}, pause=micros(FIRST_RESEND))
+
+
 def rest(token: str) -> None:
     """It stands in its lines now, and nothing but its expiry is due."""
     query(

@@ -3,6 +3,7 @@ from django.db import models
 
 class Product(models.Model):
     name = models.CharField(max_length=100)
+    slug = models.SlugField(unique=True, null=True, editable=False)  # noqa: DJ001
     supplied = models.PositiveIntegerField(help_text="Units ever put on sale.")
     stock = models.PositiveIntegerField(help_text="Units that the shop believes are left.")
     work_ms = models.PositiveIntegerField(

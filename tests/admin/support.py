@@ -3,7 +3,7 @@ import re
 
 from django.contrib.auth.models import Permission, User
 
-LIST = "/admin/django_dlock/lock/"
+LIST, INCIDENTS = "/admin/django_dlock/lock/", "/admin/django_dlock/incident/"
 #: Markup, a terminal escape, a newline, NUL, a right-to-left override and a lone surrogate.
 NASTY = "<script>\x1b[2J\n\0\u202e\ud800锁"
 NASTY_SHOWN = r"<script>\x1b[2J\n\x00\u202e\ud800锁"

@@ -63,7 +63,7 @@ def test_a_stale_page_is_refused(operator, main_store, take, action):
     second = take("job")
     asked = operator.post(f"{LIST}{action}/", {"_selected_action": selected}, follow=True)
     for page in (asked, confirm(operator, action, selected)):
-        assert "1 selected holder is no longer listed" in page.text
+        assert "the holder that you chose has gone" in page.text
     assert untouched() == [second.fence]
     assert not LogEntry.objects.exists()
 
@@ -73,7 +73,7 @@ def test_a_holder_that_leaves_during_the_action_is_reported(
 ):
     lease, revoke = take("job"), LocMemBackend.revoke
     monkeypatch.setattr(LocMemBackend, "revoke", lambda *args: lease.release() or revoke(*args))
-    assert "no longer listed" in confirm(operator, "revoke", ticks(operator.get(LIST))).text
+    assert "has gone: “job”" in confirm(operator, "revoke", ticks(operator.get(LIST))).text
     assert not LogEntry.objects.exists()
 
 
@@ -117,7 +117,7 @@ def test_the_log_says_who_did_what_and_leads_back_to_the_lock(database, memory_s
     assert entry.change_message.startswith("Force-released from ")
     assert str(lease.fence) in entry.change_message
     page = client.get(entry.get_admin_url())
-    assert all(text in page.text for text in ("Nobody holds this lock now", "Force-released from"))
+    assert all(text in page.text for text in ("Nobody holds this lock now", "By operator (admin)"))
 
 
 def test_an_action_returns_to_the_search_and_a_refresh_leaves_its_message(

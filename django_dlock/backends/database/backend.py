@@ -171,6 +171,7 @@ class DatabaseBackend(ForgetfulBackend):
         except BaseException:
             db.close()
             raise
+        db.found_dead = self.found_dead
         self._notifies, self._server.run_id = db.notifies, db.run_id
         return db
 

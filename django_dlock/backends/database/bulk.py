@@ -2,6 +2,7 @@
 
 import json
 from itertools import compress
+from typing import Any
 
 from django_dlock.backends.base import grouped
 from django_dlock.backends.database.connection import Connection
@@ -81,13 +82,20 @@ def _renew_sharers(db: Connection, bids: list[Bid]) -> dict[Bid, bool]:
 def read(db: Connection, name: str | None) -> dict[str, Record]:
     if name is not None:
         return {name: Snapshot(db.execute("read_one", {"digest": digest(name)}).rows).record}
-    by_name = grouped(db.execute("read_all", {}).rows, lambda row: row[0])
+    return _records(db.execute("read_all", {}).rows)
+
+
+def _records(found: list[Any]) -> dict[str, Record]:
+    by_name = grouped(found, lambda row: row[0])
     return {unescaped(name): Snapshot(rows).record for name, rows in by_name.items()}
 
 
 def sweep(db: Connection) -> None:
     for table in ("entries", "locks"):
         swept = BATCH
-        while swept == BATCH:
-            keys = [key for (key,) in db.execute(f"expired_{table}", {"most": BATCH}).rows]
-            swept = db.execute(f"sweep_{table}", {}, flush=False, keys=keys).count if keys else 0
+        while swept == BATCH and (expired := db.execute(f"expired_{table}", {"most": BATCH}).rows):
+            keys, digests = map(list, zip(*expired, strict=True))
+            for name, record in _records(db.execute("read_some", {}, digests=digests).rows).items():
+                for entry in record.dead:
+                    db.found_dead(name, entry)
+            swept = db.execute(f"sweep_{table}", {}, flush=False, keys=keys).count

@@ -5,12 +5,14 @@ of `connection_created` runs for it.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from django.db.utils import load_backend
 
 from django_dlock.backends.database.sql import PLACEHOLDER, in_words
+from django_dlock.backends.rules import Entry
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import now
 
@@ -41,6 +43,8 @@ class Connection:
     run_id = ""
     #: On our clock, the grace period ends between these two moments.
     grace_ends = -math.inf, -math.inf
+    #: Its backend's.
+    found_dead: Callable[[str, Entry], None]
 
     def __init__(self, driver_connection: Any) -> None:
         self.raw = driver_connection

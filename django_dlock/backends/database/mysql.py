@@ -24,7 +24,15 @@ ISOLATION = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 class MySQLConnection(Connection):
     shortest_turn = 0.003  # Every write waits for the disk.
     # UTC, since NOW() follows the session's time zone.
-    words = dialect("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", "INSERT IGNORE")
+    words = dialect(
+        "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+        modulo="MOD",
+        equals="= BINARY",
+        insert_new="INSERT IGNORE",
+        or_skip="",
+        or_add="ON DUPLICATE KEY UPDATE",
+        new="VALUES({})",
+    )
     statements = in_dialect(
         words,
         insert_lock=insert_lock("0", "FROM DUAL"),

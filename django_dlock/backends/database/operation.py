@@ -185,6 +185,8 @@ class Operation:
         values = {**self._keys, "successor": self._final_token}
         seen = Snapshot(self._db.execute(statement, values).rows)
         seen.record.grace = micros(self._db.grace_left())
+        for entry in seen.record.dead:
+            self._db.found_dead(self._bid.name, entry)
         return seen
 
     def _write(self, seen: Snapshot) -> bool:

@@ -58,11 +58,7 @@ _given_up: Callable[[], dict[str, tuple[Any, ...]]] = per_process(dict)
 
 
 class PostgreSQLConnection(Connection):
-    words = dialect(
-        now="(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
-        insert_new="INSERT",
-        or_skip="ON CONFLICT DO NOTHING",
-    )
+    words = dialect(now="(date_part('epoch', clock_timestamp()) * 1e6)::bigint")
     statements = in_dialect(
         words,
         insert_lock=INSERT_LOCK,

@@ -11,6 +11,23 @@ ENTRY_COLUMNS = "token, state, expires, since, fence, shared, places, ttl, inbox
 #: The versions of a lock's row: its holders are in the row itself, or in the table of entries.
 IN_ROW, SHARED = 1, 2
 
+#: As PostgreSQL has them.
+WORDS = {
+    "locks": LOCKS,
+    "entries": ENTRIES,
+    "greatest": "greatest",
+    "least": "least",
+    "modulo": "%%",
+    #: For texts, whatever their collation.
+    "equals": "=",
+    # These two surround an insert that may find its row there already.
+    "insert_new": "INSERT",
+    "or_skip": "ON CONFLICT DO NOTHING",
+    # Or this begins the changes to that row, in which `new` names a value of the insert.
+    "or_add": "ON CONFLICT (id) DO UPDATE SET",
+    "new": "excluded.{}",
+}
+
 #: Readers without a limit that hold the name, other than the caller. They can be many.
 CROWD = (
     "e.state = 'H' AND e.places = 0 AND e.expires > {now} "
@@ -21,6 +38,7 @@ SELECT = (
     "SELECT l.name, {now}, l.version, l.owner, l.fence, l.expires, l.entries, e.token, e.state, "
     "e.expires, e.since, e.fence, e.shared, e.places, e.ttl, e.inbox, e.holder, 1 "
 )
+READ_ALL = SELECT + "FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest"
 READ_ONE = (
     SELECT + "FROM (SELECT 1 AS one) o LEFT JOIN {locks} l ON l.digest = %(digest)s "
     "LEFT JOIN {entries} e ON e.digest = %(digest)s"
@@ -59,7 +77,8 @@ STATEMENTS = {
     "AND expires > {now} AND fence <= {now} AND %(fence)s <= {now} "
     f"AND version = {IN_ROW}",
     # Reading.
-    "read_all": SELECT + "FROM {locks} l LEFT JOIN {entries} e ON e.digest = l.digest",
+    "read_all": READ_ALL,
+    "read_some": f"{READ_ALL} WHERE l.digest IN %(digests)s",
     "read_one": READ_ONE,
     "read_summary": f"{READ_ONE} AND NOT ({CROWD}) UNION ALL {READ_CROWD}",
     # Writing, on condition that what was read still stands.
@@ -82,9 +101,9 @@ STATEMENTS = {
     f"WHERE version = {SHARED} AND digest IN %(digests)s",
     "renew_entries": "UPDATE {entries} SET expires = {now} + %(ttl)s WHERE expires > {now} "
     "AND state = 'H' AND token IN %(tokens)s",
-    "expired_locks": "SELECT digest FROM {locks} WHERE expires < {now} LIMIT %(most)s",
+    "expired_locks": "SELECT digest, digest FROM {locks} WHERE expires < {now} LIMIT %(most)s",
     "sweep_locks": "DELETE FROM {locks} WHERE expires < {now} AND digest IN %(keys)s",
-    "expired_entries": "SELECT token FROM {entries} WHERE expires < {now} LIMIT %(most)s",
+    "expired_entries": "SELECT token, digest FROM {entries} WHERE expires < {now} LIMIT %(most)s",
     "sweep_entries": "DELETE FROM {entries} WHERE expires < {now} AND token IN %(keys)s",
 }
 
@@ -98,12 +117,9 @@ def insert_lock(fence: str, source: str) -> str:
     )
 
 
-def dialect(
-    now: str, insert_new: str, or_skip: str = "", greatest: str = "greatest", least: str = "least"
-) -> dict[str, str]:
-    """A vendor's words. `insert_new` and `or_skip` surround an insert that may find its row."""
-    words = {"locks": LOCKS, "entries": ENTRIES, "now": now, "greatest": greatest, "least": least}
-    return words | {"insert_new": insert_new, "or_skip": or_skip}
+def dialect(now: str, **own: str) -> dict[str, str]:
+    """A vendor's words for the fields of a statement."""
+    return WORDS | {"now": now, **own}
 
 
 def in_words(template: str, words: dict[str, str], placeholder: str) -> str:

@@ -74,6 +74,12 @@ CREATE TABLE IF NOT EXISTS django_dlock_place (
     PRIMARY KEY (line, task)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS place_task ON django_dlock_place (task);
+CREATE TABLE IF NOT EXISTS django_dlock_incident (
+    id TEXT PRIMARY KEY, at INTEGER, kind TEXT, alias TEXT, lock_id TEXT, name TEXT, scope TEXT,
+    tenant TEXT, who TEXT, detail TEXT, words TEXT, events INTEGER, refusals INTEGER, waited INTEGER
+);
+CREATE INDEX IF NOT EXISTS incident_at ON django_dlock_incident (at);
+CREATE INDEX IF NOT EXISTS incident_lock ON django_dlock_incident (lock_id, at);
 """
 
 #: One statement at a time, and none while the process forks.
@@ -100,7 +106,9 @@ def remove_lock_file(database: Any) -> None:
 class SQLiteConnection(Connection):
     placeholder = ":{}"
     shortest_turn = 0.0005
-    words = dialect(NOW, "INSERT OR IGNORE", greatest="max", least="min")
+    words = dialect(
+        NOW, greatest="max", least="min", modulo="%", insert_new="INSERT OR IGNORE", or_skip=""
+    )
     statements = in_dialect(
         words,
         placeholder,

@@ -4,6 +4,7 @@ import atexit
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -11,7 +12,7 @@ from django_dlock.backends.base import Alias, Backend
 from django_dlock.backends.quorum.election import Election
 from django_dlock.backends.quorum.member import Member, Vote, renew
 from django_dlock.backends.quorum.poll import Poll
-from django_dlock.backends.quorum.records import merge
+from django_dlock.backends.quorum.records import Deaths, merge
 from django_dlock.backends.rules import Answer, Bid, Record, Refusal
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import now, per_process
@@ -40,6 +41,9 @@ class QuorumBackend(Backend):
         self._majority = len(backends) // 2 + 1
         self._votes: WeakKeyDictionary[Bid, list[Vote]] = WeakKeyDictionary()
         _members().update(self._members)
+        deaths = Deaths(self._majority, self.found_dead)
+        for backend in backends:
+            backend.found_dead = partial(deaths.count, backend.alias.name)
 
     def acquire(self, bid: Bid) -> Answer:
         needed = self._needed(bid)

@@ -1,10 +1,12 @@
 """One view of the records that several members keep."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from django_dlock.backends.base import grouped
-from django_dlock.backends.rules import Record
+from django_dlock.backends.rules import Entry, Record
+
+MOST_SUSPECTS = 10_000
 
 
 def merge(views: Iterable[dict[str, Record]], needed: int) -> dict[str, Record]:
@@ -32,3 +34,20 @@ def _merge(records: list[Record], needed: int) -> Record:
             merged += [entry for entry in copies if not entry.holds][:1]
     merged.sort(key=lambda entry: (not entry.holds, entry.since))
     return Record(moment, max(record.fence for record in records), merged)
+
+
+class Deaths:
+    """An entry that runs out on a minority has only missed its release."""
+
+    def __init__(self, needed: int, found_dead: Callable[[str, Entry], None]) -> None:
+        self._needed = needed
+        self._found_dead = found_dead
+        self._witnesses: dict[str, set[str]] = {}
+
+    def count(self, member: str, name: str, holder: Entry) -> None:
+        if len(self._witnesses) > MOST_SUSPECTS:
+            self._witnesses = {}
+        witnesses = self._witnesses.setdefault(holder.token, set())
+        witnesses.add(member)
+        if len(witnesses) >= self._needed:
+            self._found_dead(name, holder)

@@ -81,6 +81,8 @@ class RedisBackend(ForgetfulBackend):
             raise LockUnavailable(str(shortfall)) from None
         if type(reply) is int:
             return reply
+        if type(reply := self._without_dead(bid.name, reply)) is int:
+            return reply
         since, expires_in, ahead, holder, grace = reply
         if grace:
             self._mark_all()
@@ -90,11 +92,11 @@ class RedisBackend(ForgetfulBackend):
         key, field = self._address(bid.name)
         call = key, b"release", field, bid.token, b"%d" % bid.fence
         if not self._config.sentinel:
-            return bool(self._one(Primary.send, *call))
+            return bool(self._without_dead(bid.name, self._one(Primary.send, *call)))
         # A deposed primary takes writes for a while, and only WAIT shows that they go nowhere.
         heard: list[Any] = []
         self._one(partial(Primary.write, heard=heard), *call)
-        return 1 in heard
+        return 1 in [self._without_dead(bid.name, reply) for reply in heard]
 
     def _renew(self, bids: list[Bid]) -> list[bool | None]:
         return self._for_each(b"renew", bids, lambda bid: (b"%d" % micros(bid.ttl),))
@@ -138,6 +140,8 @@ class RedisBackend(ForgetfulBackend):
         for _ in range(SWEEP_ROUNDS):
             replies = self._many(Primary.send, [(key, b"sweep") for key in keys])
             keys = [key for key, reply in zip(keys, replies, strict=True) if self._checked(reply)]
+            for field, lines in chain.from_iterable(replies):
+                self._report_dead(field.decode(errors="surrogatepass"), lines)
             if not keys:
                 return
 
@@ -198,6 +202,18 @@ class RedisBackend(ForgetfulBackend):
             for bid, flag in zip(batch, reply, strict=True)
         }
         return [answers.get(bid) for bid in bids]
+
+    def _without_dead(self, name: str, reply: Any) -> Any:
+        """A script that drops dead holders answers with a pair: its answer, and their lines."""
+        if type(reply) is list and len(reply) == 2:
+            self._report_dead(name, reply[1])
+            return reply[0]
+        return reply
+
+    def _report_dead(self, name: str, lines: bytes) -> None:
+        for entry in parse_entries(1, lines.decode()):
+            if entry.holds:
+                self.found_dead(name, entry)
 
     def _find_address(self, name: str) -> tuple[bytes, bytes]:
         """The hash that keeps a name, and its field there."""

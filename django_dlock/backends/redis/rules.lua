@@ -28,6 +28,12 @@ local fence, front, room, rest
 -- The caller's entry, or nil for none. It takes the place of the text between `from` and `to` only
 -- when the record is saved, because each copy of a long record is slow.
 local mine, from, to
+-- The lines of the holders that were dropped because their time had run out.
+local dead = ''
+
+local function reply(answer)
+  return dead == '' and answer or {answer, dead}
+end
 
 local function open()
   fence, front, room, rest = 0, {}, math.huge, 1
@@ -77,6 +83,8 @@ local function admit()
       local limit = e.limit == '0' and room or math.min(room, e.limit + 0)
       if #front >= limit or e.shared ~= (front[1] or e).shared then break end
       front[#front + 1], room = e, limit
+    elseif holds(e) then
+      dead = dead .. line(e)
     end
     if rest == from then from = nil end
     rest = after
@@ -176,7 +184,7 @@ if op == 'acquire' then
     end
     mine.expires = format('%d', now + match(terms, '^%d %d+ (%d+)'))
     save()
-    return mine.fence + 0
+    return reply(mine.fence + 0)
   end
   local first_expiry = math.huge
   for _, e in ipairs(front) do first_expiry = math.min(first_expiry, e.expires + 0) end
@@ -190,7 +198,7 @@ if op == 'acquire' then
     admit()
   end
   save()
-  return refusal
+  return reply(refusal)
 
 elseif op == 'release' then
   find_mine(token)
@@ -198,7 +206,7 @@ elseif op == 'release' then
   if mine then mine, fence = nil, math.max(fence, ARGV[4] + 0) end
   if find(record, ' W ', 1, true) then admit() end  -- A crowd of readers need not be parsed.
   save()
-  return held and 1 or 0
+  return reply(held and 1 or 0)
 
 elseif op == 'renew' then  -- name, token, ttl; name, token, ttl; ...
   local wanted, held, renewed = {}, {}, {}
@@ -250,13 +258,16 @@ elseif op == 'read' then
   return {now, name and (record ~= '' and {name, record} or {}) or call('HGETALL', key)}
 
 elseif op == 'sweep' then  -- Samples, so its cost does not grow with the number of live locks.
-  local sample, swept = call('HRANDFIELD', key, 32, 'WITHVALUES'), 0
+  local sample, swept = call('HRANDFIELD', key, 32, 'WITHVALUES'), {}
   for i = 1, #sample, 2 do
     local last = tonumber(match(sample[i + 1], '^1 (%d+)\n')) or math.huge
     for expires in string.gmatch(sample[i + 1], '\n%x+ %a (%d+)') do
       last = math.max(last, expires + 0)
     end
-    if last <= now then swept = swept + call('HDEL', key, sample[i]) end
+    if last <= now then
+      call('HDEL', key, sample[i])
+      swept[#swept + 1] = {sample[i], match(sample[i + 1], '\n(.*)')}
+    end
   end
   return swept
 end

@@ -40,6 +40,8 @@ class Claim:
             del request.headers[PARKED_HEADER]  # The body's own retry() would pass it on.
             request.expires = self._origin.expires
             patiently(self._look_up_row, self._origin)
+            if not (is_locked(task.run) or getattr(task, "debounce", None) is not None):
+                self.start()  # A deploy has removed the lock, which would have done this.
         # The worker that parked this message may have died before it acknowledged it.
         was_repeated = (request.delivery_info or {}).get("redelivered")
         if was_repeated and not (self.waiting or self.is_double) and is_locked(task.run):
@@ -48,11 +50,10 @@ class Claim:
                 self.is_double = self.fingerprint() in parked
 
     def fingerprint(self) -> str:
-        """What only a repeat of this message has in common with it. Users may reuse an id."""
-        request = self._request
-        tag = (request.properties or {}).get("delivery_tag")
-        call = self._task.name, request.args, request.kwargs
-        return digest(repr((call, request.retries, tag, self._origin)))
+        """What only a repeat of this message has in common with it. Users may reuse a task's id."""
+        properties = self._request.properties or {}
+        sent_as = properties.get("message_id") or properties.get("delivery_tag") or new_token()
+        return digest(self._origin.copy if self._origin else str(sent_as))
 
     def start(self) -> bool:
         """Say whether the task may start."""

@@ -13,18 +13,21 @@ def debounce(
     app: Any, key: str, quiet: float, longest: float, send: Callable[[str, Any], Any]
 ) -> Any:
     """`send` is given the task's id and a producer. Return its result."""
-    kept = False
+    was_overtaken, has_returned = True, False
 
     def keep(message: Message) -> None:
-        nonlocal kept
+        nonlocal was_overtaken
         row = message.new_row(app, token=token)
-        kept = row.replace(quiet) if earlier else row.debounce(key, quiet, longest)
+        was_overtaken = not (row.replace(quiet) if earlier else row.debounce(key, quiet, longest))
+        if was_overtaken and has_returned:  # The task's class publishes only at the commit.
+            message.new_row(app).park()
 
-    while not kept:  # Another call may come first, or the task may start.
-        earlier = rows.by_debounced_key(key)
+    while was_overtaken:  # By another call, or by the task's start.
+        was_overtaken, earlier = False, rows.by_debounced_key(key)
         token = earlier.token if earlier else new_token()
         with diverted(app, _task_id(token), keep) as producer:
             result = send(_task_id(token), producer)
+    has_returned = True
     return result
 
 

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from billiard.process import current_process
 from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
+from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.core.acquire import acquire
 from django_dlock.core.lease import Lease
 from django_dlock.core.options import Options
-from django_dlock.core.scopes import AskScope, stored_name
+from django_dlock.core.scopes import AskScope, stored_name, tenant_schema
 from django_dlock.core.settings import get_backend
+from django_dlock.core.tables import is_in_memory
 from django_dlock.errors import LockBusy, LockError, LockUnavailable
 from django_dlock.integrations.tasks.claim import RETRY_PAUSE, Claim, patiently
 from django_dlock.integrations.tasks.dispatch import advance
@@ -109,8 +112,9 @@ class Delivery:
             except LockUnavailable as error:
                 raise LockUnavailable(str(error), name) from error
             if has_line:
-                sender = type(get_backend(line.alias))
-                announce(lock_busy, sender, name=name, using=line.alias, waited=0.0)
+                backend = get_backend(line.alias)
+                backend.alias.report("contention", line.name, refusals=1, tenant=tenant_schema())
+                announce(lock_busy, type(backend), name=name, using=line.alias, waited=0.0)
                 raise LockBusy(f"Other tasks are parked behind the lock {name!r}.", name)
 
     def _start_with(self, lease: Lease) -> Flow[bool]:
@@ -150,6 +154,8 @@ class Delivery:
 
     def _store(self, error: LockError) -> str:
         """Return the new row's token."""
+        if current_process().daemon and is_in_memory():
+            raise ImproperlyConfigured("No other process can see a SQLite database in memory.")
         stored: list[str] = []
 
         def keep(message: Message) -> None:
@@ -198,3 +204,4 @@ class Delivery:
                 argsrepr=request.get("argsrepr"),
                 kwargsrepr=request.get("kwargsrepr"),
             )
+            producer.close()  # The task's class may have put the publishing off.

@@ -3,8 +3,12 @@
 from typing import Any
 
 from celery import signals
+from django.db import close_old_connections
 
+from django_dlock.core.listing import LockInfo, list_locks
+from django_dlock.core.scopes import MARKER_PREFIX
 from django_dlock.integrations.tasks.messages import TWIN_HEADER, Message, app_key
+from django_dlock.integrations.tasks.results import has_ended
 from django_dlock.parking import lines, rows
 from django_dlock.signals import logger
 
@@ -26,12 +30,12 @@ def dispatch(app: Any, row: rows.Row) -> None:
     elif taken := rows.take(row):
         version, message = taken[0], Message.unpack(taken[1])
         if row.state == rows.DISCARDED:
-            _announce_discarded(app, message, row.has_expired)
-            rows.end(row.token, receipt_time(app))
-        elif message.is_accepted_by(app):
+            _end_discarded(app, row, message)
+        # Celery drops in silence what it cannot decode, so that is asked before a second try.
+        elif message.is_accepted_by(app) and (not row.sends or message.contents(app)):
             _send(app, message, row.token, version)
         else:
-            logger.error("Discarding the task %r: accept_content refuses it.", message.task_id)
+            logger.error("Discarding the task %r, which cannot be decoded.", message.task_id)
             rows.discard([row.id])
 
 
@@ -49,10 +53,25 @@ def _send(app: Any, message: Message, token: str, version: int) -> None:
         raise
 
 
+def _end_discarded(app: Any, row: rows.Row, message: Message) -> None:
+    """A second delivery leaves the result to the first, unless that has died without one."""
+    is_twin = TWIN_HEADER in message.headers
+    if is_twin and any(info.holder.task_id == message.task_id for info in _running_tasks()):
+        return  # The row will be due again.
+    try:
+        if not (is_twin and has_ended(app, message.task_id)):
+            _announce_discarded(app, message, row.has_expired)
+    finally:
+        close_old_connections()  # Results may be kept in the database.
+    rows.end(row.token, receipt_time(app))
+
+
+def _running_tasks() -> list[LockInfo]:
+    return [info for info in list_locks(scope="").locks if not info.name.startswith(MARKER_PREFIX)]
+
+
 def _announce_discarded(app: Any, message: Message, expired: bool) -> None:
     """As a worker does for a revoked message that it is about to run."""
-    if TWIN_HEADER in message.headers:  # The result is the first delivery's.
-        return
     request = message.as_request(app)
     task = app.tasks.get(request.get("task"))
     store = not request.ignore_result or getattr(task, "store_errors_even_if_ignored", False)

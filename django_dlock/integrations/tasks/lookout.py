@@ -6,8 +6,10 @@ lost messages, debounced calls, expiry and revokes.
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from django_dlock.integrations.tasks.dispatch import advance, dispatch
 from django_dlock.integrations.tasks.messages import app_key
@@ -19,6 +21,9 @@ from django_dlock.signals import logger
 IDLE_PAUSE, BUSY_PAUSE, SHORTEST_PAUSE = 1.0, 0.2, 0.01
 #: For how long one look goes through lines. The next goes on from there.
 LONGEST_LOOK = 0.2
+
+#: The tokens of the parked tasks that this worker has been sent, by its request for each.
+received: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class Lookout:
@@ -36,16 +41,22 @@ class Lookout:
             self.stopped.wait(self.look())
 
     def look(self) -> float:
-        """Return the pause before the next look. One step's failure does not stop another."""
+        """Return the pause before the next look."""
         pause = IDLE_PAUSE
         for step in (self._discard_revoked, self._advance_lines, self._act_on_due_rows):
-            try:
+            with self._going_on():
                 pause = min(pause, step())
-            except Exception as error:
-                if now() > self._last_complaint + 60:
-                    self._last_complaint = now()
-                    logger.warning("Could not look after the parked tasks: %r", error)
         return max(pause, SHORTEST_PAUSE)
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """A failure with one step, line or row does not stop the others."""
+        try:
+            yield
+        except Exception as error:
+            if now() > self._last_complaint + 60:
+                self._last_complaint = now()
+                logger.warning("Could not look after the parked tasks: %r", error)
 
     def _discard_revoked(self) -> float:
         """A worker forgets its revokes when it stops, and a parked task may wait for longer."""
@@ -60,11 +71,14 @@ class Lookout:
             self._line = lines.line_after(self._line)
             if self._line is None:
                 break
-            advance(self._app, self._line)
+            with self._going_on():
+                advance(self._app, self._line)
             pause = max(BUSY_PAUSE, 4 * (now() - began))
         return pause
 
     def _act_on_due_rows(self) -> float:
+        # These are not lost, but wait for a free place or for the task's rate limit.
+        rows.postpone([token for each, token in received.copy().items() if not each.acknowledged])
         key = app_key(self._app)
         if (left := rows.next_due(key)) > 0:
             return left
@@ -73,5 +87,5 @@ class Lookout:
             rows.delete(receipts)
         for row in due:
             if row.state not in (rows.RUNNING, rows.ENDED):
-                dispatch(self._app, row)
+                dispatch(self._app, row)  # If this fails, it is due later than the others.
         return 0

@@ -17,13 +17,12 @@ from django_dlock.backends.retries import LONGEST_PATIENCE
 from django_dlock.backends.rules import Bid, Entry, Refusal
 from django_dlock.core.grant import Grant, User
 from django_dlock.core.holder import Holder, describe
-from django_dlock.core.scopes import plain_name
+from django_dlock.core.scopes import MARKER_PREFIX, plain_name
 from django_dlock.core.settings import get_backend
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import new_token, now
 from django_dlock.signals import logger
 
-PREFIX = "unique:"
 #: How long a sender has for publishing its message.
 SENDING_TIME = 5.0
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
@@ -129,6 +128,6 @@ def free_markers(using: str, task_ids: Collection[str], name: str | None = None)
         return Holder.parse(entry.holder).task_id in task_ids
 
     for found, record in backend.read(name).items():
-        if plain_name(found).startswith(PREFIX):
+        if plain_name(found).startswith(MARKER_PREFIX):
             for entry in filter(is_theirs, record.entries):
                 backend.release(Bid(found, entry.token))

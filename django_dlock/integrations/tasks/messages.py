@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
+from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils import json
 from kombu.utils.encoding import str_to_bytes
 
@@ -96,13 +97,16 @@ class Message:
     def as_request(self, app: Any) -> Any:
         """What a worker would make of it, for the result backend and for signals."""
         fields = {**self.options, **self.headers, "id": self.task_id, "headers": self.headers}
-        if self.is_accepted_by(app):
-            kind = self.options["content_type"], self.options["content_encoding"]
+        return Context(fields | self.contents(app))
+
+    def contents(self, app: Any) -> dict[str, Any]:
+        """It is empty if the app may not decode the body, or no longer can."""
+        kind = self.options["content_type"], self.options["content_encoding"]
+        try:
             body = serialization.loads(self.body, *kind, accept=_accepted(app))
-            if not isinstance(body, dict):  # As it is in protocol 1.
-                body = {"args": body[0], "kwargs": body[1], **body[2]}
-            fields |= body
-        return Context(fields)
+        except ContentDisallowed, DecodeError:
+            return {}
+        return body if isinstance(body, dict) else {"args": body[0], "kwargs": body[1], **body[2]}
 
 
 class _Diversion:
@@ -116,10 +120,15 @@ class _Diversion:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
 
+    def close(self) -> None:
+        self._keep.clear()
+
     def publish(self, body: Any, **given: Any) -> None:
         if self._keep:
             content_type, encoding, data = serialization.dumps(body, given["serializer"])
             options = {name: given.get(name) for name in (*PROPERTIES, "headers")}
+            if isinstance(body, dict):  # Protocol 1 has these in the body.
+                options["headers"] = given["headers"] | {n: body[n] for n in ("retries", "expires")}
             options["exchange"] = getattr(given["exchange"], "name", given["exchange"])
             options |= {"content_type": content_type, "content_encoding": encoding}
             self._keep.pop()(Message(self._task_id, options, str_to_bytes(data)))

@@ -1,7 +1,18 @@
-"""Keeping a delivery that does not run from writing over the result of the one that does."""
+"""The result backend, where a delivery that does not run must not write over one that does."""
 
 import functools
 from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+
+def has_ended(task_or_app: Any, task_id: str) -> bool:
+    try:
+        return bool(task_or_app.AsyncResult(task_id).ready())
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception:  # There is no result backend, or it is down.
+        return False
 
 
 def store_nothing_more(task: Any) -> None:

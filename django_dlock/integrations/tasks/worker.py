@@ -5,19 +5,21 @@ from typing import Any
 
 import celery
 from celery import bootsteps, signals, states
+from celery.exceptions import Reject
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from django_dlock.errors import LockUnavailable
+from django_dlock.history import recorder
 from django_dlock.integrations.layers import is_locked
 from django_dlock.integrations.tasks.delivery import SERIALIZER, Delivery
 from django_dlock.integrations.tasks.dispatch import receipt_time
-from django_dlock.integrations.tasks.lookout import Lookout
+from django_dlock.integrations.tasks.lookout import Lookout, received
 from django_dlock.integrations.tasks.messages import Origin
 from django_dlock.integrations.tasks.time_limits import free_locks_if_timed_out
 from django_dlock.parking import rows
-from django_dlock.runtime.process import spawn
+from django_dlock.runtime.process import new_token, spawn
 
 OLDEST_CELERY = 5, 5
 #: After any other, the broker may deliver the message again.
@@ -59,11 +61,25 @@ def _add_lookout(sender: Any, **_: Any) -> None:
         sender.app.steps["worker"].add(LookoutStep)
 
 
+@signals.worker_process_shutdown.connect
+def _write_history(**_: Any) -> None:
+    """A prefork child ends without running `atexit`."""
+    recorder.write_now()
+
+
+@signals.before_task_publish.connect
+def _identify(properties: dict[str, Any], **_: Any) -> None:
+    """RabbitMQ has nothing else to tell a repeated message from an equal one."""
+    properties.setdefault("message_id", new_token())
+
+
 @signals.task_received.connect
-def _note_serializer(request: Any, **_: Any) -> None:
-    """Another serializer could change the arguments."""
+def _received(request: Any, **_: Any) -> None:
+    fields = request.request_dict
+    if origin := Origin.of(fields.get("headers") or fields, request.id, fields.get("retries", 0)):
+        received[request] = origin.token
+    # Another serializer could change the arguments.
     if serializer := registry.type_to_name.get(request.content_type):
-        fields = request.request_dict
         fields["properties"] = {**fields["properties"], SERIALIZER: serializer}
 
 
@@ -77,7 +93,8 @@ def _arrived(task: Any, **_: Any) -> None:
 def _ended(task: Any, task_id: str, retval: Any, state: str, **_: Any) -> None:
     free_locks_if_timed_out(task_id, retval)
     if delivery := getattr(task.request, "dlock_delivery", None):
-        delivery.end(has_outcome=state in OUTCOMES)
+        is_dropped = isinstance(retval, Reject) and not retval.requeue
+        delivery.end(has_outcome=state in OUTCOMES or is_dropped)
 
 
 @signals.task_revoked.connect

@@ -1,4 +1,4 @@
-"""`manage.py dlock`: list, revoke and release locks, and run a program under one."""
+"""`manage.py dlock`: see locks and their history, end them, and run a program under one."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,15 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_dlock import display
 from django_dlock.core.acquire import acquire
-from django_dlock.core.holder import describe
+from django_dlock.core.holder import DLOCK_RUN, describe, this_program
 from django_dlock.core.keys import literal_names
 from django_dlock.core.lease import Lease
-from django_dlock.core.listing import LockInfo, force_release, list_locks, revoke
+from django_dlock.core.listing import LockInfo, current_scopes, force_release, list_locks, revoke
 from django_dlock.core.options import DEFAULT, check_options
-from django_dlock.core.settings import get_backend
+from django_dlock.core.scopes import lock_id
+from django_dlock.core.settings import configured, get_backend
 from django_dlock.errors import LockError, LockLost, LockUnavailable
+from django_dlock.history.reading import COSTLIEST, Selection, bring_up_to_date
 from django_dlock.integrations.call import command_error
 from django_dlock.management import output
 from django_dlock.management.first_migration import migrate_lock_tables
@@ -65,6 +68,17 @@ class Command(BaseCommand):
         listing.add_argument("--scope", metavar="TENANT", help="Only this tenant's locks.")
         listing.add_argument("--parked", action="store_true", help="Only the parked tasks.")
 
+        history = action("history", "Show the incidents, the newest first.")
+        history.add_argument("search", nargs="*", metavar="WORD", help="As in the admin's search.")
+        history.add_argument("--name", help="Only this lock's.")
+        history.add_argument("--kind", choices=list(display.INCIDENTS))
+        history.add_argument(
+            "--hours", type=positive_number, default=24, help="How far back. Default: 24."
+        )
+        history.add_argument("--limit", type=positive_number, default=100, help="Default: 100.")
+        history.add_argument("--json", action="store_true", help="Print JSON.")
+        history.add_argument("--scope", metavar="TENANT", help="Only this tenant's.")
+
         discarding = action("discard", "Discard the Celery tasks that are parked behind a name.")
         discarding.add_argument("name", metavar="NAME")
         discarding.add_argument("--scope", metavar="TENANT", help="The tenant whose name it is.")
@@ -107,7 +121,7 @@ class Command(BaseCommand):
             raise SystemExit(EXIT_INTERRUPTED) from None
 
     def _list(self, using: str | None, **options: Any) -> None:
-        locks, failures, _, scopes = list_locks(using, scope=options["scope"])
+        locks, failures, _, scopes, _ = list_locks(using, scope=options["scope"])
         try:
             parked = [info for info in list_parked(scopes) if using in (None, info.using)]
         except LockUnavailable as error:
@@ -127,6 +141,29 @@ class Command(BaseCommand):
                 self.stdout.write(f"\n{output.parked_table(parked)}")
         self._report(failures)
 
+    def _history(self, using: str | None, name: str | None, **options: Any) -> None:
+        aliases = [get_backend(using).alias.name] if using else list(configured())
+        scope = options["scope"]
+        scopes = current_scopes() if scope is None else dict.fromkeys(aliases, scope)
+        selection = Selection(
+            since=max(time.time() - options["hours"] * 3600, 0),
+            kind=options["kind"] or "",
+            using=using or "",
+            lock_ids=[lock_id(each, scopes.get(each, ""), name) for each in aliases if name],
+            search=" ".join(options["search"]),
+            scopes=scopes,
+        )
+        bring_up_to_date()
+        incidents = selection.incidents(math.ceil(options["limit"]))
+        if options["json"]:
+            self.stdout.write(json.dumps(output.history_json(incidents), indent=2))
+        elif incidents:
+            self.stdout.write(output.history_table(incidents))
+            if costs := selection.costliest(COSTLIEST):
+                self.stdout.write(f"\n{output.cost_table(costs)}")
+        else:
+            self.stdout.write(f"No incidents were found in the last {options['hours']:g} hours.")
+
     def _discard(self, name: str, using: str | None, scope: str | None, **options: Any) -> None:
         scopes = list_locks(using, name, scope).scopes
         parked = [
@@ -143,7 +180,9 @@ class Command(BaseCommand):
             self.stdout.flush()
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise CommandError("Nothing was discarded.")
-        self.stdout.write(f"Tasks discarded: {sum(map(discard, parked))}.")
+        self.stdout.write(
+            f"Tasks discarded: {sum(discard(info, this_program()) for info in parked)}."
+        )
 
     def _revoke(self, **options: Any) -> None:
         self._end(revoke, "Revoked {}. It is free once the holder lets go or runs out.", **options)
@@ -153,7 +192,7 @@ class Command(BaseCommand):
 
     def _end(
         self,
-        operation: Callable[[LockInfo], bool],
+        operation: Callable[[LockInfo, str], bool],
         done: str,
         name: str,
         using: str | None,
@@ -165,9 +204,10 @@ class Command(BaseCommand):
         if len(aliases := sorted({info.using for info in locks})) > 1:
             raise CommandError(f"{name!r} is held on {aliases}. Choose one with --using.")
         ended = False
-        for info in filter(operation, locks):
-            ended = True
-            self.stdout.write(display.printable(done.format(f"{name!r} from {info.holder}")))
+        for info in locks:
+            if operation(info, this_program()):
+                ended = True
+                self.stdout.write(display.printable(done.format(f"{name!r} from {info.holder}")))
         self._report(failures)
         if not ended:
             raise CommandError(f"Nobody holds {name!r}{f' with fence {fence}' if fence else ''}.")
@@ -191,7 +231,7 @@ class Command(BaseCommand):
         if name == MIGRATE:
             migrate_lock_tables(get_backend(checked.using))
         # Only the program is shown to operators, since its arguments may be secrets.
-        holder = describe("command", "dlock run", command[0])
+        holder = describe("command", DLOCK_RUN, command[0])
         with run(acquire(Lease(), checked, names, holder)) as lease:
             status = supervise(_runnable(command), lease)
         if status:
@@ -204,6 +244,12 @@ class Command(BaseCommand):
             for error in others:
                 self.stderr.write(display.printable(error))
             raise last
+
+
+def positive_number(text: str) -> float:
+    if not 0 < (number := float(text)) < 10**9:
+        raise ValueError(text)
+    return number
 
 
 def _runnable(command: list[str]) -> list[str]:

@@ -1,20 +1,27 @@
 """Each message of a parked or debounced task, delivered by hand in a chosen order."""
 
+import functools
 import logging
 from datetime import timedelta
 from unittest import mock
 
 import pytest
-from celery import current_task
+from asgiref.sync import async_to_sync
+from celery import current_task, signals
 from celery.backends.cache import CacheBackend
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import Reject, SoftTimeLimitExceeded
+from celery.worker.request import Request
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
 from django_dlock import LockUnavailable, distributed_lock, held_locks
 from django_dlock.backends.database.connection import Connection
+from django_dlock.backends.rules import Bid
 from django_dlock.celery import UniqueTask
+from django_dlock.core.holder import describe
+from django_dlock.core.settings import get_backend
 from django_dlock.core.tables import query
 from django_dlock.integrations.tasks import claim, delivery, worker
 from django_dlock.integrations.tasks.lookout import Lookout
@@ -27,6 +34,16 @@ from tests.support.locks import is_free
 from tests.support.parking import empty_the_table, parked_behind
 
 pytestmark = pytest.mark.usefixtures("memory_store")
+
+
+class Brittle:
+    decoded = 0
+
+    def __getstate__(self):
+        return True
+
+    def __setstate__(self, state):
+        Brittle.decoded += 1
 
 
 class Killed(BaseException):
@@ -114,12 +131,48 @@ class TestParking:
 
     def test_a_message_that_is_no_longer_accepted_is_not_decoded(self, app, make, busy, look):
         app.conf.accept_content = ["pickle", "json"]
-        result = make().apply_async(serializer="pickle")
+        result = make().apply_async([Brittle()], serializer="pickle")
         busy()
         app.conf.accept_content = ["json"]
-        with mock.patch("kombu.serialization.loads", side_effect=AssertionError):
-            assert look() == look() == []
-        assert result.state == "REVOKED"
+        Brittle.decoded = 0
+        assert look() == look() == []
+        assert (result.state, Brittle.decoded) == ("REVOKED", 0)
+
+    def test_a_message_that_no_longer_decodes_leaves_the_line(self, app, make, busy, look, key):
+        app.conf.accept_content = ["pickle", "json"]
+        result = make().apply_async([Brittle()], serializer="pickle")
+        busy()
+        with mock.patch.object(Brittle, "__setstate__", side_effect=ImportError):
+            assert [len(look(seconds_later=each)) for each in (0, 6, 0)] == [1, 0, 0]
+        assert (result.state, parked_behind(key)) == ("REVOKED", 0)
+
+    def test_protocol_1_keeps_its_retries_and_expiry(self, app, make, busy, look):
+        app.conf.task_protocol = 1
+        make().apply_async(retries=2, expires=600)
+        [sent] = app.sent()
+        sent.headers, sent._decoded_cache = sent.payload, ([], {}, {})  # As a worker converts it.
+        busy(sent)
+        _, retries, *_, expires = look()[0].headers["dlock_parked"]
+        assert (retries, expires) == (2, sent.headers["expires"])
+
+    def test_a_task_whose_lock_was_removed_is_not_sent_again_while_it_runs(
+        self, app, make, busy, look
+    ):
+        result = (task := make()).delay()
+        busy()
+        task.run, task.__trace__ = lambda: len(look(seconds_later=6)), None
+        app.deliver(*look())
+        assert result.result == 0
+
+    def test_a_discarded_repeat_of_a_dead_holder_says_revoked(self, app, make, look, key):
+        result = make(acks_late=True).delay()
+        backend, dead = get_backend("default"), Bid(key, "0", 60, describe("task", "", result.id))
+        backend.acquire(dead)
+        app.deliver(*app.sent(), redelivered=True)
+        discard(*list_parked())
+        assert (look(), result.state) == ([], "PENDING")
+        backend.release(dead)
+        assert (look(seconds_later=6), result.state) == ([], "REVOKED")
 
     def test_no_argument_is_logged(self, app, make, busy, look, caplog):
         caplog.set_level(logging.DEBUG, "django_dlock")
@@ -180,13 +233,14 @@ class TestParking:
         look()
         assert (runs, result.state, held_locks()) == ([], "REVOKED", [])
 
-    def test_a_task_that_fails_before_its_lock_leaves_the_line(self, app, make, busy, look):
-        result = (task := make()).delay()
+    @pytest.mark.parametrize("error", [ValueError, Reject(requeue=False)])
+    def test_a_task_that_fails_before_its_lock_leaves_the_line(self, app, make, busy, look, error):
+        (task := make()).delay()
         busy()
-        task.run = mock.Mock(side_effect=ValueError)
+        task.run = functools.wraps(task.run)(mock.Mock(side_effect=error))
         task.__trace__ = None
         app.deliver(*look())
-        assert (result.state, list_parked()) == ("FAILURE", [])
+        assert list_parked() == []
 
     @pytest.mark.parametrize("twin", [{}, {"dlock_twin": True}])
     def test_a_message_that_the_first_release_sent_again_runs(self, app, make, busy, look, twin):
@@ -207,6 +261,26 @@ class TestLossesAndRepeats:
         make().delay()
         busy()
         assert [len(look(seconds_later=each)) for each in (0, 0, 6, 6, 6)] == [1, 0, 1, 0, 1]
+
+    def test_a_message_that_waits_in_a_worker_is_not_sent_again(self, app, make, busy, look):
+        make().delay()
+        busy()
+        signals.task_received.send(None, request=(waiting := Request(*look(), app=app)))
+        assert look(seconds_later=6) == []
+        waiting.acknowledged = True
+        assert len(look(seconds_later=6)) == 1
+
+    def test_a_child_keeps_a_task_that_only_its_own_memory_could_park(self, app, make, key, caplog):
+        result = make().delay()
+        with (
+            mock.patch.object(delivery, "is_in_memory"),
+            mock.patch.object(delivery, "current_process"),
+        ):
+            with distributed_lock(key):
+                working = in_thread(app.deliver, *app.sent())
+                wait_until(lambda: "in memory" in caplog.text, "the error")
+            working.result(30)
+        assert result.state == "SUCCESS"
 
     def test_a_message_that_the_broker_refused_is_sent_again_soon(self, make, busy, look):
         make().delay()
@@ -248,7 +322,9 @@ class TestLossesAndRepeats:
         task = make()
         for _ in range(2):
             task.apply_async(task_id=key)
-            busy(redelivered=True)
+            [message] = app.sent()
+            del message.properties["delivery_tag"]  # As on RabbitMQ.
+            busy(message, redelivered=True)
         assert parked_behind(key) == 2
 
     @pytest.mark.parametrize(("acks_late", "times"), [(False, 1), (True, 2)])
@@ -358,6 +434,35 @@ class TestDebounce:
         task.delay(2)
         app.deliver(*look(seconds_later=61))
         assert (first.state, runs) == ("REVOKED", [2])
+
+    def test_a_call_with_its_own_connection_is_debounced(self, app, task):
+        with app.connection() as connection:
+            task.apply_async([1], connection=connection)
+        assert (app.sent(), stored()) == ([], 1)
+
+    def test_calls_that_their_class_sends_at_the_commit_are_kept(self, app, make, look, runs):
+        class AtCommit(UniqueTask.__base__):
+            def apply_async(self, *args, **options):
+                transaction.on_commit(functools.partial(super().apply_async, *args, **options))
+
+        task = make(base=type("Both", (UniqueTask, AtCommit), {}), unique_key="all", debounce=1)
+        with transaction.atomic():
+            task.delay(1)
+            task.delay(2)
+        for message in look(seconds_later=6):
+            app.deliver(message)
+        assert runs[-1] == 2
+
+    def test_an_async_body_starts_once(self, app, key, look, runs):
+        @distributed_lock(key)
+        async def body():
+            runs.append(None)
+
+        run = functools.wraps(body)(lambda: async_to_sync(body)())
+        app.task(shared=False, base=UniqueTask, debounce=0, typing=False)(run).delay()
+        for message in look() + look(seconds_later=6):
+            app.deliver(message)
+        assert len(runs) == 1
 
     def test_a_call_that_others_wait_for_is_sent_at_once(self, app, task):
         task.apply_async([1], link=task.s())
