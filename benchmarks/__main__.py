@@ -20,9 +20,14 @@ SECTIONS = {
         "old_snapshot",
     ),
     "tasks": ("added_to_a_task", "one_long_line", "several_lines", "parking", "worker_kills"),
+    "history": ("recording", "incidents_page"),
 }
 PEERS = ("django-redis", "python-redis-lock", "pottery", "django-db-mutex", "django-pglock")
-PACKAGES = {"locks": ("Django", "redis", *PEERS, "psycopg"), "tasks": ("Django", "Celery")}
+PACKAGES = {
+    "locks": ("Django", "redis", *PEERS, "psycopg"),
+    "tasks": ("Django", "Celery"),
+    "history": ("Django",),
+}
 
 
 def main() -> None:
@@ -32,9 +37,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="per lock and round")
     arguments = parser.parse_args()
     with stage() as servers:
-        from . import peers, scale, tasks, writes  # Their libraries need Django to be set up.
+        from . import (
+            history,
+            peers,
+            scale,
+            tasks,
+            writes,
+        )  # Their libraries need Django to be set up.
 
-        functions = vars(peers) | vars(scale) | vars(writes) | vars(tasks)
+        functions = vars(peers) | vars(scale) | vars(writes) | vars(tasks) | vars(history)
         redis = servers.redis[0].info("server")["redis_version"]
         with servers.postgres.connect() as connection:
             postgres = connection.info.server_version // 10000

@@ -16,7 +16,7 @@ from django_dlock import distributed_lock
 from lab import MariaDB, Postgres, Proxy, Redis
 
 DELAY = 0.001
-DJANGOS_APPS = ("django.contrib.contenttypes", "django.contrib.auth", "django.contrib.sessions")
+DJANGOS_APPS = [f"django.contrib.{app}" for app in ("admin", "auth", "contenttypes", "sessions")]
 
 
 @dataclass

@@ -146,7 +146,9 @@ class UniqueTask(DjangoTask):  # type: ignore[type-arg]
         self, quiet: Duration, args: Arguments, kwargs: Keywords, options: dict[str, Any]
     ) -> Any:
         def send(task_id: str, producer: Any) -> Any:
-            undelayed = options | dict.fromkeys(("countdown", "eta", "connection", "publisher"))
+            undelayed: dict[str, Any] = options | dict.fromkeys(
+                ("countdown", "eta", "connection", "publisher")
+            )
             undelayed["producer"] = producer
             return super(UniqueTask, self).apply_async(args, kwargs, task_id, **undelayed)
 

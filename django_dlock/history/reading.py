@@ -86,7 +86,7 @@ class Selection:
                 f"(words LIKE %(word{n})s ESCAPE '!' OR words LIKE %(shown{n})s ESCAPE '!')"
             )
             # A name that cannot be printed is shown with the escapes that it is stored with.
-            shown = word.encode("ascii", "backslashreplace").decode().replace("\0", "")
+            shown = escaped(word).replace("\\\\", "\\")
             values |= {f"word{n}": _containing(escaped(word)), f"shown{n}": _containing(shown)}
         if self.schema or any(self.scopes.values()):
             conditions.append(self._is_tenants_own(values))

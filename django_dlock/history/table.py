@@ -59,14 +59,13 @@ def write(incidents: list[Incident]) -> None:
 def _fit(minute: int, incidents: list[Incident]) -> list[Incident]:
     """Give the minute's free rows to the incidents that weigh most."""
     times = {"first": micros(minute * MINUTE), "last": micros((minute + 1) * MINUTE)}
-    stored = dict(
-        query(f"SELECT id, kind FROM {TABLE} WHERE at >= %(first)s AND at < %(last)s", times)
-    )
+    its_own = "at >= %(first)s AND at < %(last)s AND lock_id <> ''"
+    stored = dict(query(f"SELECT id, kind FROM {TABLE} WHERE {its_own}", times))
     taken, fitted = Counter(stored.values()), dict[str, Incident]()
     for incident in sorted(incidents, key=lambda each: -each.events - each.waited):
         room = ROOM_FOR_CONTENTION if incident.kind == "contention" else ROOM
         room += SPARE_ROOM if incident.events >= CROWDED else 0
-        is_new = incident.key not in stored
+        is_new = bool(incident.lock_id) and incident.key not in stored
         kept = incident.unnamed() if is_new and taken[incident.kind] >= room else incident
         taken[incident.kind] += is_new and kept is incident
         if (known := fitted.setdefault(kept.key, kept)) is not kept:

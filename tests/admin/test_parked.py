@@ -39,7 +39,7 @@ def test_discarding_asks_first_and_spares_what_was_not_shown(operator):
     assert list_parked()[0].tasks == 2
     assert "Discarded 1 parked task." in operator.post(url, {"last": last}, follow=True).text
     assert [(info.tasks, info.last) for info in list_parked()] == [(1, later.id)]
-    assert "Discarded 1 parked task." in operator.get(url.replace("discard", "change")).text
+    assert "1 task, by operator (admin)" in operator.get(url.replace("discard", "change")).text
     rows.discard([later.id])
     assert "any more" in operator.get(url, follow=True).text
 

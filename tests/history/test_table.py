@@ -114,7 +114,7 @@ def test_a_tenant_reads_its_own_and_not_who_else_was_in_the_way():
     for scope in ("north", "North", ""):
         record(scope=scope)
     record("outage", "", who="")
-    with mock.patch("django_dlock.core.holder.tenant_schema", lambda: "south"):
+    with mock.patch("django_dlock.core.holder.tenant_schema", return_value="south"):
         record(name="shared", tenant="north", who=describe("view", "secret"))
     seen = incidents(scopes={"default": "north"})
     assert [(each.kind, each.scope) for each in seen] == [("outage", ""), ("contention", "north")]

@@ -93,7 +93,7 @@ def _arrived(task: Any, **_: Any) -> None:
 def _ended(task: Any, task_id: str, retval: Any, state: str, **_: Any) -> None:
     free_locks_if_timed_out(task_id, retval)
     if delivery := getattr(task.request, "dlock_delivery", None):
-        is_dropped = isinstance(retval, Reject) and not retval.requeue
+        is_dropped = isinstance(retval, Reject) and not retval.requeue  # type: ignore[attr-defined]
         delivery.end(has_outcome=state in OUTCOMES or is_dropped)
 
 

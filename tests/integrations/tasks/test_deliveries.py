@@ -458,7 +458,10 @@ class TestDebounce:
         async def body():
             runs.append(None)
 
-        run = functools.wraps(body)(lambda: async_to_sync(body)())
+        @functools.wraps(body)
+        def run():
+            async_to_sync(body)()
+
         app.task(shared=False, base=UniqueTask, debounce=0, typing=False)(run).delay()
         for message in look() + look(seconds_later=6):
             app.deliver(message)
