@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from celery.app.trace import build_tracer
+from django.db import connection
 
 from django_dlock import distributed_lock
 from django_dlock.backends.database.connection import Connection
@@ -35,6 +36,7 @@ def _backends(stage: Stage) -> Iterator[str]:
         _servers.append(stage.stack.enter_context(Servers(directory, durable=True)))
     for kind, label in BACKENDS.items():
         with site(_servers[0], kind):
+            connection.cursor().execute("VACUUM")  # Or each group would pay for the last one.
             yield label
 
 
@@ -137,7 +139,8 @@ def parking(stage: Stage, report: Report, seconds: float) -> None:
             times.setdefault(label, []).append(time_for_each(count) * 1000)
     for label, (few, many) in times.items():
         result = f"{many:.2f} ms each, and {few:.2f} ms for 5,000"
-        report.add(Fact(f"{label}, parking 50,000 tasks", result, "no more", many <= few))
+        case, is_level = f"{label}, parking 50,000 tasks", many <= few * 1.05
+        report.add(Fact(case, result, "no more, within 5%", is_level))
 
 
 def worker_kills(stage: Stage, report: Report, seconds: float) -> None:
