@@ -71,7 +71,8 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(_site):
+    """Inside the site's life, since Django refuses SQL beside Playwright's event loop."""
     with chromium() as browser:
         yield browser
 
