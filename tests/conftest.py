@@ -14,6 +14,7 @@ from django.test import override_settings
 from django_dlock import distributed_lock
 from django_dlock.backends import locmem
 from django_dlock.core.settings import MEMORY
+from django_dlock.history.recorder import recorder
 from lab import MissingServer, Proxy
 from tests.support import stores
 from tests.support.children import Child
@@ -44,6 +45,14 @@ def _empty_memory_stores():
     """They last as long as the process, and a test uses one without asking for it."""
     for store in list(locmem._stores().values()):
         store.records.clear()
+
+
+@pytest.fixture(autouse=True)
+def _own_incidents():
+    """Or they would be written during the next test, to whichever database it has set up."""
+    yield
+    with recorder()._writing:
+        recorder()._pending.clear()
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,11 @@ from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.functional import cached_property
 from django.utils.html import format_html
+from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
 from django_dlock import display
-from django_dlock.admin.visibility import listing_for, object_id
+from django_dlock.admin.visibility import listing_for, name_in_url, object_id
 from django_dlock.core.listing import LockInfo
 from django_dlock.models import Lock
 
@@ -28,7 +29,9 @@ class Row:
         self.pk = info.id
         self.name = display.name(info.name, display.LONGEST_NAME)
         page = "admin:django_dlock_lock_change"
-        self.url = reverse(page, args=[quote(object_id(info))], current_app=site_name) + query
+        self.url = reverse(page, args=[quote(object_id(info))], current_app=site_name)
+        if parts := list(filter(None, (urlencode(name_in_url(info)), query.lstrip("?")))):
+            self.url += f"?{'&'.join(parts)}"
 
     @property
     def remembered(self) -> str:

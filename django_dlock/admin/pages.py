@@ -15,7 +15,7 @@ from django_dlock.admin import changelist, columns, incidents, parked
 from django_dlock.admin.actions import ACTIONS, Action, perform, still_held
 from django_dlock.admin.base import ReadOnlyAdmin
 from django_dlock.admin.changelist import Row
-from django_dlock.admin.visibility import listing_for, object_id
+from django_dlock.admin.visibility import listing_for, object_id, read_named_lock
 from django_dlock.core.holder import DLOCK_RUN
 from django_dlock.core.listing import LockInfo, Unheld
 
@@ -64,6 +64,8 @@ class LockAdmin(ReadOnlyAdmin):
         return HttpResponse(get_token(request), content_type="text/plain")
 
     def detail_view(self, request: HttpRequest, lock_id: str) -> HttpResponse:
+        self.require_view_permission(request)
+        names = read_named_lock(request, lock_id)
         context, listing = self._context(request), listing_for(request)
         locks = [info for info in listing.locks if object_id(info) == lock_id]
         unheld = [info for info in listing.unheld if object_id(info) == lock_id]
@@ -75,7 +77,7 @@ class LockAdmin(ReadOnlyAdmin):
         ]
         context |= columns.table(rows, with_ticks=context["may_release"] and len(rows) > 1)
         context |= parked.section(request, lock_id) | incidents.section(lock_id)
-        names = [each.name for each in (*known, *(row.info for row in context["parked"]))]
+        names += [each.name for each in (*known, *(row.info for row in context["parked"]))]
         names += [row.incident.name for row in context["incidents"]]
         title = display.name(names[0], display.LONGEST_NAME) if names else _("Not held")
         if names and len(names[0]) > display.LONGEST_NAME:

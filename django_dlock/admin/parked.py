@@ -35,7 +35,7 @@ def section(request: HttpRequest, lock_id: str = "") -> dict[str, Any]:
         return {"parked": [], "parked_failure": display.printable(text)}
     if lock_id:
         found = [info for info in found if object_id(info) == lock_id]
-    for word in request.GET.get("q", "").casefold().split():
+    for word in request.GET.get("q", "").replace("␣", " ").casefold().split():
         found = [each for each in found if word in f"{each.name} {each.scope}".casefold()]
     found.sort(key=lambda info: -info.tasks)
     shown = list(map(ParkedRow, found[:MOST_SHOWN]))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.backends.retries import RetryQueue
-from django_dlock.backends.rules import Answer, Bid, Entry, Record, Refusal
+from django_dlock.backends.rules import REVOKED, Answer, Bid, Entry, Record, Refusal
 from django_dlock.backends.server import Server
 from django_dlock.backends.waiters import waiters
 from django_dlock.errors import LockUnavailable
@@ -175,7 +175,8 @@ class Call:
 
 
 def _report_death(alias: Alias, name: str, holder: Entry) -> None:
-    alias.report("died", name, holder.holder, once=holder.token)
+    if holder.state != REVOKED:  # That one was meant to run out.
+        alias.report("died", name, holder.holder, once=holder.token)
 
 
 def canonical_host(host: str) -> str:

@@ -6,23 +6,21 @@ handler could leave wrong: `with` frees the slot, and a connection goes back onl
 
 import random
 import threading
-import time
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Protocol
 
 from django_dlock.backends.base import Alias
 from django_dlock.backends.server import Breaker
+from django_dlock.runtime.events import Event, Wait
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now
 from django_dlock.runtime.workers import BACKGROUND, caller, on_behalf_of
 
 #: A connection that fails sooner than this was dropped; one that takes longer timed out.
 AT_ONCE = 1.5
-#: For how long a lock waits for work that gives way, before it opens another connection.
-GIVE_WAY_AFTER = 0.05
-
-gives_way = ContextVar("dlock_gives_way", default=False)
+#: For how long a lock waits for a borrowed connection, before it opens another.
+LONGEST_LOAN = 0.05
+POLL = 0.0002
 
 
 class Connection(Protocol):
@@ -38,18 +36,17 @@ class Slot[C: Connection]:
         #: The thread that has it and, if that is one of ours, the thread that it works for.
         self.thread = 0
         self.caller: int | None = None
-        self.gives_way = False
+        #: Since when its connection has been borrowed, or 0.
+        self.borrowed = 0.0
 
     @property
     def lent(self) -> bool:
         return self.mutex.lock.locked()  # type: ignore[no-any-return]
 
-    def holds_up_locks(self) -> bool:
-        while self.lent and self.gives_way:
-            if now() > self.last_used + GIVE_WAY_AFTER:
-                return True
-            time.sleep(0.0002)
-        return False
+    def recall(self) -> None:
+        while now() < self.borrowed + LONGEST_LOAN:
+            Wait(Event(), POLL).run()
+        self.borrowed = 0
 
     def close_unless_lent(self) -> None:
         connection, self.connection = self.connection, None
@@ -84,7 +81,9 @@ class Pool[C: Connection]:
         slot = self._choose(slots) if slots[0].lent else slots[0]
         with slot.mutex:
             slot.thread, slot.caller = threading.get_ident(), on_behalf_of.get(None)
-            connection, slot.connection, slot.gives_way = slot.connection, None, gives_way.get()
+            if slot.borrowed:
+                slot.recall()
+            connection, slot.connection = slot.connection, None
             while True:
                 reused, slot.last_used = connection is not None, now()
                 try:
@@ -105,6 +104,25 @@ class Pool[C: Connection]:
         if slots is not self._slots:
             slot.close_unless_lent()
         return result
+
+    def borrow[T](self, work: Callable[[C, Any], T], argument: Any, asked: float = 0) -> T:
+        """`call` for work that locks must neither wait for nor fail with. One thread at a time.
+
+        It takes an idle connection out of its slot, and leaves the slot itself free.
+        """
+        own = Pool(self._alias, Breaker(), self._connect, self._errors, 1)
+        [kept], slots, give_up = own._slots, self._slots, now() + AT_ONCE
+        while (slot := slots[0]).lent and now() < give_up:
+            Wait(Event(), POLL).run()
+        try:
+            slot.borrowed, kept.connection, slot.connection = now(), slot.connection, None
+            return own.call(work, argument)
+        finally:
+            if slot.borrowed and slots is self._slots and slot.connection is None:
+                slot.connection, kept.connection = kept.connection, None
+                slot.last_used = now()
+            slot.borrowed = 0
+            own.close()
 
     @property
     def is_open(self) -> bool:
@@ -132,7 +150,6 @@ class Pool[C: Connection]:
         # A finaliser or a signal handler may have interrupted this very thread's call.
         others = [slot for slot in slots if slot.thread != threading.get_ident()]
         if self._one_per_caller:
-            others = [slot for slot in others if not slot.holds_up_locks()]
             for slot in others:
                 theirs = slot.thread if slot.caller is None else slot.caller
                 if caller() == theirs or BACKGROUND in (caller(), theirs):

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -152,8 +152,11 @@ def list_locks(
 
 
 def current_scopes() -> dict[str, str]:
-    """The caller's tenant on each alias that is set up correctly."""
-    backends, _ = _each(configured(), get_backend)
+    """The caller's tenant on each alias. It raises if a broken alias might have named one."""
+    backends, failures = _each(configured(), get_backend)
+    for alias, error in failures.items():
+        if isinstance(entry := configured()[alias], Mapping) and entry.get("SCOPE"):
+            raise error
     return {alias: current_scope(backend.alias) for alias, backend in backends.items()}
 
 
@@ -194,7 +197,7 @@ def _end(info: LockInfo, kind: Kind, operation: Callable[[Bid], bool], by: str) 
                 logger.warning("%s the lock %r on %r.", action, info.name, info.using)
                 bid = Bid(name, entry.token, 0, "", entry.shared, entry.limit, entry.fence)
                 if done := operation(bid):
-                    by = by or this_program()
+                    by = str(by or this_program())
                     backend.alias.report(kind, name, entry.holder, detail=by, once=entry.token)
                 return done
     return False

@@ -20,6 +20,7 @@ from django_dlock.backends.database.connection import Connection, Result
 from django_dlock.backends.database.sqlite import MEMORY, lock_file
 from django_dlock.core.off_limits import is_off_limits
 from django_dlock.core.renewer import renewer
+from django_dlock.core.scopes import INTERNAL
 from django_dlock.core.settings import BACKEND_SETTINGS, configured, get_backend
 from django_dlock.errors import LockUnavailable
 from django_dlock.runtime.process import per_process
@@ -44,15 +45,15 @@ def query(
     return connected(lambda db: db.query(template, values, flush, **lists or {}))
 
 
-def connected[T](work: Callable[[Connection], T], turn: str = __name__) -> T:
-    """A process does one piece of work with the same `turn` at a time."""
+def connected[T](work: Callable[[Connection], T], borrows: bool = False) -> T:
+    """With `borrows`, locks do not wait for the work if it is slow."""
     chosen = _chosen()
     backend = next(iter(chosen), None)
     if backend is None or not backend.uses(backend.database):
         chosen[:] = [backend := _backend_for(_database())]
     if is_off_limits(backend.database):
         raise LockUnavailable(f"This test may not use the database {backend.database!r}.")
-    return backend.call(turn, work)
+    return backend.call(INTERNAL + ("borrowed" if borrows else "own"), work, borrows)
 
 
 def is_in_memory() -> bool:

@@ -81,7 +81,7 @@ class Selection:
         conditions += ["kind = %(kind)s"] if self.kind else []
         conditions += ["alias = %(using)s"] if self.using else []
         conditions += ["lock_id IN %(lock_ids)s"] if self.lock_ids else []
-        for n, word in enumerate(self.search.casefold().split()[:MOST_WORDS]):
+        for n, word in enumerate(self.search.replace("␣", " ").casefold().split()[:MOST_WORDS]):
             conditions.append(
                 f"(words LIKE %(word{n})s ESCAPE '!' OR words LIKE %(shown{n})s ESCAPE '!')"
             )

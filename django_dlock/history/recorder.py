@@ -5,14 +5,17 @@ import math
 import time
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS
 
 from django_dlock.backends.base import Alias, Kind
 from django_dlock.core.holder import Holder
 from django_dlock.core.off_limits import is_off_limits
 from django_dlock.core.scopes import INTERNAL, MARKER_PREFIX, lock_id, scope_and_name
+from django_dlock.errors import LockUnavailable
 from django_dlock.history import table
 from django_dlock.history.incident import Incident
+from django_dlock.runtime.events import Event, Wait
 from django_dlock.runtime.mutex import Mutex
 from django_dlock.runtime.process import now, per_process, spawn
 from django_dlock.runtime.workers import BACKGROUND, on_behalf_of
@@ -30,8 +33,12 @@ class Recorder:
         self._pending: dict[Kind, dict[str, Incident]] = {}
         self._mutex = Mutex(reentrant=True)
         self._writing = Mutex(reentrant=True)
-        self._has_thread = self._is_stopped = self._has_failed = False
+        self._has_thread = self._is_stopped = False
+        self._failed_at = 0.0
         self._prune_at = -math.inf
+        atexit.register(
+            self._write_at_exit
+        )  # Not at import: multiprocessing's children clear that.
 
     def add(self, incident: Incident) -> None:
         with self._mutex:
@@ -49,19 +56,29 @@ class Recorder:
             try:
                 if left:
                     table.write(left)
-                    self._has_failed = False
+                    self._failed_at = 0
                     self._prune_if_due()
-            except Exception as error:
-                if not self._has_failed:
+            except (LockUnavailable, ImproperlyConfigured) as error:
+                if not self._failed_at:
                     logger.warning("Could not record the locks' incidents yet: %r", error)
-                self._has_failed = True
+                self._failed_at = now()
                 with self._mutex:
                     for incident in left:
                         self._merge(incident)
+            except Exception:
+                logger.exception("Could not record some of the locks' incidents.")
 
     def stop(self) -> None:
         with self._writing:
             self._is_stopped = True
+
+    def _write_at_exit(self) -> None:
+        """A database that does not answer is waited for only once, and a parent's not at all."""
+        if self is recorder():
+            began = now()
+            with self._writing:
+                if self._failed_at < began:
+                    self.write()
 
     def _merge(self, incident: Incident) -> None:
         pending = self._pending.setdefault(incident.kind, {})
@@ -78,10 +95,10 @@ class Recorder:
 
     def _run(self) -> None:
         on_behalf_of.set(BACKGROUND)
-        time.sleep(FIRST_PAUSE)
+        Wait(Event(), FIRST_PAUSE).run()  # Users' tests may have mocked time.sleep.
         while self._has_thread:
             self.write()
-            time.sleep(FAILURE_PAUSE if self._has_failed else PAUSE)
+            Wait(Event(), FAILURE_PAUSE if self._failed_at else PAUSE).run()
             with self._mutex:
                 if not self._pending:
                     self._has_thread = False
@@ -111,6 +128,5 @@ def _is_routine(kind: Kind, name: str, holder: Holder | None) -> bool:
     return kind == "died" and (is_unattended or name.startswith((INTERNAL, MARKER_PREFIX)))
 
 
-@atexit.register
 def write_now() -> None:
     recorder().write()

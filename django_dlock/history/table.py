@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import batched
 from typing import Any
@@ -12,7 +11,6 @@ from django.core.exceptions import ImproperlyConfigured
 from django_dlock.backends.base import grouped
 from django_dlock.backends.database.connection import Connection
 from django_dlock.backends.database.sql import escaped
-from django_dlock.backends.pool import gives_way
 from django_dlock.backends.rules import micros
 from django_dlock.core.holder import Holder
 from django_dlock.core.settings import DEFAULT_HISTORY, configured, get_backend
@@ -30,16 +28,7 @@ WRITE_BATCH, PRUNE_BATCH, PRUNE_ROUNDS = 25, 500, 20
 
 
 def query(template: str, values: dict[str, Any], **lists: list[Any]) -> list[Any]:
-    return in_passing(lambda db: db.query(template, values, True, **lists).rows)
-
-
-def in_passing[T](work: Callable[[Connection], T]) -> T:
-    """Work on the locks' own connection, which they do not wait for if it is slow."""
-    token = gives_way.set(True)
-    try:
-        return connected(work, turn=__name__)
-    finally:
-        gives_way.reset(token)
+    return connected(lambda db: db.query(template, values, True, **lists).rows, borrows=True)
 
 
 def write(incidents: list[Incident]) -> None:
@@ -84,7 +73,7 @@ def _insert(batch: tuple[Incident, ...], is_single: bool) -> None:
         adding = f"INSERT {into} {{or_add}} {sums}"
         db.query(f"{{insert_new}} {into} {{or_skip}}" if is_single else adding, values, flush=False)
 
-    in_passing(insert)
+    connected(insert, borrows=True)
 
 
 def _columns(incident: Incident) -> dict[str, Any]:

@@ -112,7 +112,10 @@ def test_the_log_says_who_did_what_and_leads_back_to_the_lock(database, memory_s
     listing = client.get(LIST)
     confirm(client, "release", ticks(listing))
     [entry] = LogEntry.objects.all()
-    assert (entry.user.username, entry.get_admin_url()) == ("operator", detail_url(listing))
+    assert (entry.user.username, entry.get_admin_url()) == (
+        "operator",
+        detail_url(listing).split("?")[0],
+    )
     assert entry.object_repr.startswith(NASTY_SHOWN)
     assert entry.change_message.startswith("Force-released from ")
     assert str(lease.fence) in entry.change_message

@@ -31,6 +31,7 @@ def names(response):
         ("", "stock:1 nightly"),
         ("hours=1", "stock:1"),
         ("hours=168&q=ALICE", "stock:1"),
+        ("q=␣␣stock", "stock:1"),
         ("kind=died", "nightly"),
         ("alias=other", "nightly"),
         ("q=nothing", ""),
@@ -92,6 +93,15 @@ def test_a_tenant_sees_its_own(operator, settings):
     assert [each["name"] for each in json.loads(dlock("history", "--json", "--scope=b"))] == [
         "of-b"
     ]
+
+
+def test_a_broken_alias_does_not_show_a_tenant_the_others(operator, settings):
+    add_scope(settings)
+    record(name="of-b", scope="b")
+    settings.DLOCK = {"default": {**settings.DLOCK["default"], "TTL": "30s"}}
+    with tenant("a"):
+        page = operator.get(INCIDENTS)
+    assert (names(page), "TTL must be" in page.text) == ([], True)
 
 
 def test_a_table_that_cannot_be_read_gives_a_message(operator, monkeypatch):

@@ -20,6 +20,15 @@ def test_outside_any_tenant_all_are_shown(operator):
     assert sorted(shown) == ["invoice:7 Tenant <b>", "invoice:7 Tenant a", "rate limit"]
 
 
+def test_the_name_in_a_url_opens_a_tenants_lock_only_to_those_who_may_see_it(operator):
+    with tenant("<b>"):
+        theirs = detail_url(operator.get(LIST))
+    assert cells(operator.get(theirs), "lock") == ["invoice:7 Tenant <b>"]
+    with tenant("a"):
+        assert cells(operator.get(theirs), "lock") == []
+    assert len(cells(operator.get(theirs.split("?")[0], {"name": "\\x"}), "lock")) == 1
+
+
 def test_a_tenant_neither_sees_nor_frees_anothers_lock(operator):
     with tenant("<b>"):
         theirs = operator.get(LIST)

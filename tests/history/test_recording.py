@@ -1,11 +1,13 @@
 """What becomes an incident, on every store."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
+from django.contrib.auth.models import User
 from django.core import checks
 from django.db import transaction
 
@@ -102,6 +104,23 @@ def test_an_intervention_says_who_did_it_and_its_holder_loses_the_lease(
     assert f":{os.getpid()} " in ended.detail
 
 
+def test_anything_can_stand_for_who_did_it(memory_store, take):
+    take("job")
+    revoke(*held_locks(), by=User(username="alice"))
+    assert [each.detail for each in incidents()] == ["alice"]
+
+
+def be_refused(pipe):
+    with suppress(LockBusy):
+        distributed_lock("job", wait=0).acquire()
+
+
+def test_the_incidents_of_a_multiprocessing_child_outlast_it(redis_store, take, child):
+    take("job")
+    child(be_refused).receive()
+    wait_until(incidents, "the refusal", 20)
+
+
 def test_an_outage_is_recorded_without_a_password(aliases, dead_alias):
     aliases(default=dead_alias)
     with pytest.raises(LockUnavailable):
@@ -154,6 +173,10 @@ def test_a_short_commands_incidents_outlast_it(redis_store, take):
 
 
 def test_a_blocked_table_does_not_hold_up_a_lock(use_database, aliases, take):
+    async def take_async():
+        async with distributed_lock("other"):
+            pass
+
     database = use_database("postgres")
     aliases()
     take("job")
@@ -165,5 +188,6 @@ def test_a_blocked_table_does_not_hold_up_a_lock(use_database, aliases, take):
             distributed_lock("job", wait=0).acquire()
         wait_until(lambda: cursor.execute(waiting).fetchone()[0], "the recorder to be stuck")
         in_thread(lambda: distributed_lock("other").acquire().release()).result(30)
+        asyncio.run(take_async())
         assert cursor.execute(waiting).fetchone()[0] == 1
     assert [each.refusals for each in incidents(kind="contention")] == [1]

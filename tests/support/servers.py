@@ -7,6 +7,7 @@ from django.core.management import call_command
 from django.db import connections
 
 import lab
+from django_dlock.core.settings import _forget_backends
 
 SQLITE = "django.db.backends.sqlite3"
 
@@ -22,6 +23,10 @@ def set_database(alias, entry):
     else:
         filled = connections.configure_settings({"default": dict(entry)})["default"]
         connections.settings[alias] = filled
+    if (
+        alias == "default"
+    ):  # A thread in the background may just have made a backend for the old one.
+        _forget_backends("DATABASES")
 
 
 def migrated(entry):

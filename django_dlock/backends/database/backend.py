@@ -141,7 +141,9 @@ class DatabaseBackend(ForgetfulBackend):
         if self.needs_migrations and not apps.is_installed("django_dlock"):
             raise refuse('add "django_dlock" to INSTALLED_APPS, and run "manage.py migrate".')
 
-    def call[T](self, name: str | None, work: Callable[[Connection], T]) -> T:
+    def call[T](
+        self, name: str | None, work: Callable[[Connection], T], borrows: bool = False
+    ) -> T:
         """Work with a private connection. If that has been dropped, the work is done again."""
         if self._name != self._settings["NAME"]:  # The test runner has switched databases.
             self._name = self._settings["NAME"]
@@ -150,7 +152,9 @@ class DatabaseBackend(ForgetfulBackend):
         # Threads take turns at a name, so a crowd on one uses one connection and delays no other.
         turn = self._turns.setdefault(name, Mutex(reentrant=True))
         with turn:  # Only the variable keeps it in `_turns`.
-            result: T = self._pool.call(self._perform, work, asked)
+            result: T = (self._pool.borrow if borrows else self._pool.call)(
+                self._perform, work, asked
+            )
         return result
 
     def _perform[T](self, db: Connection, work: Callable[[Connection], T]) -> T:

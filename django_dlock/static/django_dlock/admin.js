@@ -48,6 +48,7 @@
                 note.className = "dlock-badge dlock-gone";
                 note.textContent = byId("dlock-selected").dataset.gone;
                 copy.querySelector("[data-key]").parentNode.append(note);
+                page.getElementById("dlock-only")?.remove();  // The operator has chosen another.
                 previous ? previous.after(copy) : bodyFor(row, page).prepend(copy);
                 fresh.set(rowKey(row), copy);
             }

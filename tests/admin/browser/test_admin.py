@@ -134,6 +134,20 @@ def test_ticked_rows_that_move_or_change_hands_are_kept_or_named(shop, log_in, t
     assert [info.name for info in held_locks()[100:]] == ["y:changes hands"]
 
 
+def test_a_locks_page_does_not_act_on_the_holder_that_is_left_when_the_ticked_one_ends(
+    shop, log_in, take
+):
+    leases = [take("api", limit=2) for _ in range(2)]
+    page = log_in()
+    follow(page, "api")
+    page.locator(".action-select").first.check()
+    leases[0].release()
+    soon(page, page.locator(".dlock-gone").is_visible)
+    press(page, "Force release…")
+    assert messages(page) == ["Left alone, as the holder that you chose has gone: “api”"]
+    expect(page.get_by_role("button", name="Force release", exact=True)).to_have_count(0)
+
+
 def test_a_ticked_row_stays_when_it_was_the_last(shop, log_in):
     shop.view_holds("last")
     page = log_in()
@@ -177,9 +191,13 @@ def test_between_two_holders_a_page_shows_the_queue_and_its_heading_follows(shop
     shop.view_holds("turns")
     page = log_in()
     follow(page, "turns")
+    its_page = page.url
     shop.end("turns")
-    page.reload()
+    page.goto(its_page.split("?")[0])
     expect(page.locator("#dlock-title")).to_have_text("Not held")
+    shop.task_holds("turns")
+    soon(page, lambda: page.inner_text("#dlock-title") == page.title()[:5] == "turns")
+    shop.end("turns")
 
     # A waiter whose turn has come, and who has not asked again yet.
     backend, waiter = (
@@ -189,9 +207,8 @@ def test_between_two_holders_a_page_shows_the_queue_and_its_heading_follows(shop
     waiter.queue_for = 10 * WAITER_TTL
     with distributed_lock("turns"):
         backend.acquire(waiter)
-    soon(page, page.locator("#dlock-queue").is_visible)
-    assert (page.inner_text("#dlock-title"), page.title()[:5]) == ("turns", "turns")
-    page.reload()
+    page.goto(its_page)
+    expect(page.locator("#dlock-title")).to_have_text("turns")
     expect(page.locator("#dlock-queue")).to_contain_text("next")
     backend.release(waiter)
 
@@ -306,7 +323,7 @@ def test_a_page_with_one_holder_acts_directly_and_warns_of_a_command(shop, log_i
     press(page, "Revoke…")
     expect(page.locator(".errornote")).to_contain_text("is killed when it loses its lock: sleep")
     press(page, "Revoke")
-    assert (page.url, messages(page)[0][:15]) == (its_page, "Revoked 1 lock.")
+    assert (page.url, messages(page)[0][:15]) == (its_page.split("?")[0], "Revoked 1 lock.")
     assert process.wait(30)
 
 
