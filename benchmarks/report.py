@@ -66,7 +66,7 @@ class Report:
         parts.append(_table(["case", "result", "target"], facts))
         page = DOCS / "benchmarks.md"
         marked = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-        page.write_text(marked.sub(lambda _: "\n".join(parts), page.read_text()))
+        page.write_text(marked.sub(lambda _: "\n".join(parts), page.read_text(), count=1))
 
 
 def _table(head: list[str], rows: list[Comparison] | list[Fact]) -> str:
