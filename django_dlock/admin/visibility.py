@@ -40,7 +40,7 @@ def read_named_lock(request: Any, its_id: str) -> list[str]:
         if its_id in [lock_id(alias, scope, name) for alias in scopes]:
             is_tenant = tenant_schema() or any(scopes.values())
             listing_for(request, name, None if is_tenant else scope)
-            return [name]
+            return [] if is_tenant else [name]  # To a tenant it may be another's.
     return []
 
 

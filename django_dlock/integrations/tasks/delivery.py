@@ -7,6 +7,7 @@ from typing import Any
 
 from billiard.process import current_process
 from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
+from celery.utils.time import maybe_iso8601
 from django.core.exceptions import ImproperlyConfigured
 
 from django_dlock.core.acquire import acquire
@@ -200,6 +201,7 @@ class Delivery:
             signature.apply_async(
                 producer=producer,
                 ignore_result=True,
+                expires=maybe_iso8601(request.expires),  # Celery 5.5's protocol 1 takes no text.
                 serializer=(request.properties or {}).get(SERIALIZER) or task.serializer,
                 argsrepr=request.get("argsrepr"),
                 kwargsrepr=request.get("kwargsrepr"),

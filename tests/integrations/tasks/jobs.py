@@ -32,8 +32,8 @@ def _report_retry(sender, request, **_):
 
 
 @signals.task_received.connect
-def _report_delivery(sender, request, **_):
-    if sender.app is app:
+def _report_delivery(request, **_):
+    if request.app is app:
         journal.note(f"delivered:{request.id}", request.argsrepr)
 
 
